@@ -5,6 +5,16 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
+FORMAT = 1
+"""Of all that an agent leaves for the next. Raise it with any change that an earlier agent would misread."""
+
+
+class NewerFormat(Exception):
+    """A later agent has been here. What it left is neither used nor changed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} was written by a later release of Runyard; install that release's agent")
+
 
 class Files(Protocol):
     def read(self, name: str) -> bytes | None: ...
@@ -17,6 +27,11 @@ class Folder:
     def __init__(self, path: Path) -> None:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._path = path
+        found = int(self.read(".format") or 0)
+        if found > FORMAT:
+            raise NewerFormat(path)
+        if found < FORMAT:
+            self.write(".format", b"%d" % FORMAT)
 
     def read(self, name: str) -> bytes | None:
         return path.read_bytes() if (path := self._path / name).exists() else None
@@ -32,4 +47,4 @@ class Folder:
         (self._path / name).unlink(missing_ok=True)
 
     def names(self) -> list[str]:
-        return sorted(path.name for path in self._path.iterdir())
+        return sorted(path.name for path in self._path.glob("[!.]*"))
