@@ -24,6 +24,7 @@ from runyard_host.images.bundle import build_bundle
 from runyard_host.images.image import build_image
 from runyard_host.images.packing import Built
 from runyard_host.images.recipes import BUNDLE_SOURCES, IMAGE_SOURCES, SYSTEM_SOURCES, Recipe, short_hash
+from runyard_infra.packaging.libraries import cache_directory
 from runyard_local.github import GitHub, runner_tarball
 
 IMAGE = Image(base="debian-12", build_tools=False, packages=["busybox-static"])
@@ -50,7 +51,7 @@ def guest_builds() -> GuestBuilds:
 
 
 def newest_runner(github: GitHub) -> ActionsRunner:
-    release = parse_release(httpx.get(f"{github.url}/api/v3/{LATEST}").content)
+    release = parse_release(httpx.get(f"{github.url}/api/v3/{LATEST}", trust_env=False).content)
     return ActionsRunner(version=release.version, download=release.downloads["x86_64"])
 
 
@@ -72,7 +73,7 @@ def _hash(sources: Iterable[Path], *more: bytes) -> str:
 
 
 def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "runyard" / "guests"
+    return cache_directory() / "guests"
 
 
 def _cached(kind: str, key: str, build: Callable[[Path], Built]) -> Built:

@@ -132,7 +132,7 @@ class StandIn(ABC):
     def __enter__(self) -> Self:
         self._server = _Server(self, self._changed)
         try:
-            self.url = self.listen_on("127.0.0.1", self._port)
+            self.url = f"http://127.0.0.1:{self._server.listen(self._port)}"
         except OSError:
             self.__exit__()
             raise
@@ -142,12 +142,6 @@ class StandIn(ABC):
         if self._server:
             self._server.close()
             self._server = None
-
-    def listen_on(self, address: str, port: int = 0) -> str:
-        """Also listen on this address, such as the near end of a test's own network namespace. Returns its URL."""
-        if not self._server:
-            raise RuntimeError("The stand-in is not serving. Enter it with `with` first.")
-        return f"http://{address}:{self._server.listen(address, port)}"
 
     def before_next(self, kind: str, action: Callable[[], object]) -> None:
         """Run `action` once, just before the next call of this kind takes effect: the way to stage a race."""
@@ -201,8 +195,8 @@ class _Server:
         self._run(self._runner.setup())
         self._ticker.start()
 
-    def listen(self, address: str, port: int) -> int:
-        self._run(web.TCPSite(self._runner, address, port, backlog=1024).start())
+    def listen(self, port: int) -> int:
+        self._run(web.TCPSite(self._runner, "127.0.0.1", port, backlog=1024).start())
         return int(self._runner.addresses[-1][1])
 
     def close(self) -> None:

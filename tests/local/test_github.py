@@ -360,7 +360,7 @@ def test_statistics_can_be_wrong_and_a_job_can_be_hidden(github, client):
     assert client.poll().status_code == 202
     assert client.play().job is hidden
     github.skew_assigned(scale_set, by=15)
-    github.send_statistics(scale_set)
+    github.send_envelope(scale_set)
     envelope = client.take().json()
     assert (envelope["body"], envelope["statistics"]["totalAssignedJobs"]) == ("", 15)
     github.skew_assigned(scale_set, to=0)

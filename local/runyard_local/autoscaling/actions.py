@@ -143,7 +143,7 @@ def terminate_instance_in_auto_scaling_group(model: Model, request: Json) -> Jso
         if instance.state == "Pending" and knobs.pending_refuses_terminate:
             raise AwsError(f"Activity {instance.activity.id} is in progress.", "ScalingActivityInProgress")
     if request["ShouldDecrementDesiredCapacity"]:
-        fewer = sum(knobs.repeated_terminate_decrements or not instance.terminated_by for instance in instances)
+        fewer = len(instances)  # even for one that is already going, which is the awkward guess
         if group.desired - fewer < group.spec.min_size:
             raise AwsError(
                 f"Currently, desiredSize equals minSize ({group.spec.min_size}). Terminating instance without "

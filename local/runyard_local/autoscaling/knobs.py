@@ -23,5 +23,4 @@ class Knobs:
 
     # What AWS does here is not established.
     launch_raises_desired: bool = True  # off: what LaunchInstances makes is surplus, and stays only if protected
-    repeated_terminate_decrements: bool = True  # terminating an instance that is already going decrements again
     pending_refuses_terminate: bool = False  # with ScalingActivityInProgress

@@ -31,7 +31,7 @@ register and install others through the manifest flow. `apps()` gives those, wit
 `model.hooks` has the webhooks of organisations and repositories.
 
 **Runners.** `install_runner(directory)` and `runner_tarball()` lay out `run.sh` and `bin/Runner.Listener`, which need
-only Python 3.11. For a guest, `knobs.runner_url = github.listen_on(address)`. In process, a runner is played with
+only Python 3.11. For a guest, `knobs.runner_url` is where it finds the stand-in. In process, a runner is played with
 `connect_runner(jit_config)`, `runner.job`, `finish_job(runner)`, `drop_runner(runner)` and `resume_runner(runner)`.
 
 **Staging trouble.**
@@ -43,14 +43,15 @@ only Python 3.11. For a guest, `knobs.runner_url = github.listen_on(address)`. I
     polls answer 200 with no body             fail("poll", 200, times=3)
     a refresh finds no session                end_session(scale_set, forget=True or False), expire_tokens("queue")
     GitHub deletes the set                    delete_scale_set(scale_set)
-    the count is too high, or zero            skew_assigned(scale_set, by=15) or (to=0), send_statistics(scale_set)
+    the count is too high, or zero            skew_assigned(scale_set, by=15) or (to=0), send_envelope(scale_set)
+    an envelope is poisoned                   send_envelope(scale_set, body=, statistics=, messageType=)
     a job with no message and no count        queue_job(..., hidden=True)
     an assignment ends with no message        cancel_job(job, silently=True)
     jobs must be acquired                     backend="pipelines"
     JobStarted is a poll late                 the default
-    a runner never connects                   do not connect it; pass `reassign_after`, or reassign_job(job)
+    a runner never connects                   do not connect it, and let `reassign_after` pass
     a ghost runner                            delete_runner(runner, ghost=True)
-    a JIT config is used twice                refused by default; see `runner.refused_connections`
+    a JIT config is used twice                it is refused
     the runner is too old                     knobs.minimum_runner_version = "9"
     a machine is lost                         drop_runner(runner), or kill the process
     a job arrives just before a removal       before_next("remove_runner", lambda: github.connect_runner(config))

@@ -13,7 +13,6 @@ class Knobs:
 
     # The wire
     backend: Literal["broker", "pipelines"] = "broker"  # choose before any scale set exists
-    bom: bool = True  # the Actions service opens its bodies with a byte order mark
     key_case: Literal["camel", "pascal", "lower"] = "camel"
     service_path: str = "/tenant/rest/"
 
@@ -24,7 +23,6 @@ class Knobs:
     queue_token_life: float = 50 * 60
     uninstalled: set[str] = field(default_factory=set)  # owners that do not have the built-in App
     users: set[str] = field(default_factory=set)  # owners that are people, not organisations
-    pat_manages_hooks: bool = True
 
     # Rate limits
     rest_calls_per_hour: int = 5000  # for each credential
@@ -34,8 +32,6 @@ class Knobs:
 
     # Scale sets
     several_labels: bool = True  # off: labels after the first vanish, as on older GHES
-    labels_can_change: bool = False  # off: a PATCH of labels succeeds and is ignored
-    statistics_on_get: bool = True  # a scale set that is read by id carries statistics
     unused_set_life: float = 7 * DAY
 
     # Sessions and the queue
@@ -44,10 +40,7 @@ class Knobs:
     envelope_size: int = 50
     conflict_names_owner: bool = True
     empty_queue_url: bool = False  # sessions come without a queue URL, as in one incident
-    poll_revives_session: bool = False  # a lapsed session that has no successor
-    deleted_session_polls: bool = False
     replay_old_statistics: bool = False  # a redelivered envelope keeps the statistics it first had
-    job_started_wakes_poll: bool = False
 
     # Jobs
     assignment_needs_poll: bool = True  # off: the last polled capacity stands while nobody polls

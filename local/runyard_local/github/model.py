@@ -68,6 +68,7 @@ class Model:
         public: bool = False,
         hidden: bool = False,
     ) -> Job:
+        """A `hidden` job makes a webhook but no message and no count, yet goes to any runner that connects."""
         repository = repository or f"{self.owner}/app"
         if not re.fullmatch(r"[^/]+/[^/]+", repository):
             raise ValueError(f"The repository {repository!r} must be written as owner/name.")
@@ -139,10 +140,8 @@ class Model:
     def connect(self, runner: Runner, its_time: float) -> None:
         """A JIT config is good for one boot, and a wrong clock is reported as a deleted registration."""
         if not runner.registered or abs(its_time - self.clock()) > self.knobs.clock_tolerance:
-            runner.refused_connections += 1
             raise errors.runner_not_found(runner.id)
         if runner.connected_at is not None:
-            runner.refused_connections += 1
             raise Refusal(409, "A session for this runner already exists.", "TaskAgentSessionConflictException")
         runner.connected_at = runner.seen_at = self.clock()
 

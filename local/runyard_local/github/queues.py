@@ -55,14 +55,12 @@ class Queues:
         """The session is no lock: one that has lapsed still reaches the queue."""
         if session.scale_set.deleted:
             raise errors.set_not_found(session.scale_set.id)
-        if session.state == "deleted" and not self._knobs.deleted_session_polls:
+        if session.state == "deleted":
             raise errors.session_expired(session.id)
         return session.scale_set
 
     def begin_poll(self, session: Session, cursor: int, capacity: int) -> Poll:
         scale_set = self.admit(session)
-        if session.state == "lapsed" and self._knobs.poll_revives_session and not scale_set.session:
-            session.state, scale_set.session = "active", session
         session.polled_at = scale_set.connected_at = self._clock()
         scale_set.capacity = capacity
         scale_set.polls_in_flight += 1
@@ -78,8 +76,7 @@ class Queues:
         for envelope in scale_set.envelopes.values():
             if envelope.id > poll.cursor:
                 return envelope if knobs.replay_old_statistics else replace(envelope, statistics=scale_set.statistics())
-        sleeps_through_starts = poll.held and not knobs.job_started_wakes_poll
-        poll.held = True
+        sleeps_through_starts, poll.held = poll.held, True
         if all(sleeps_through_starts and message["messageType"] == "JobStarted" for message in scale_set.unsent):
             return None
         messages = [scale_set.unsent.popleft() for _ in range(min(knobs.envelope_size, len(scale_set.unsent)))]

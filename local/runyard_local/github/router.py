@@ -103,4 +103,4 @@ def _encode(x: Exchange, api: Routes, outcome: Outcome) -> Response:
         return Response(outcome.status, b"", headers)
     body = json.dumps(shapes.recase(outcome.json, knobs.key_case if quirky else "camel")).encode()
     headers["Content-Type"] = "application/json; charset=utf-8"
-    return Response(outcome.status, BOM + body if quirky and knobs.bom else body, headers)
+    return Response(outcome.status, BOM + body if quirky else body, headers)

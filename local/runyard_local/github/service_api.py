@@ -84,8 +84,7 @@ def list_scale_sets(x: Exchange) -> Reply:
 @routes("GET", SET)
 def get_scale_set(x: Exchange) -> Reply:
     scale_set = _set(x)
-    statistics = scale_set.statistics() if x.model.knobs.statistics_on_get else None
-    return Reply(200, _set_json(x, scale_set) | {"statistics": statistics})
+    return Reply(200, _set_json(x, scale_set) | {"statistics": scale_set.statistics()})
 
 
 @routes("POST", SETS)
@@ -100,12 +99,11 @@ def create_scale_set(x: Exchange) -> Reply:
 def update_scale_set(x: Exchange) -> Reply:
     scale_set = _set(x)
     name, group_id = x.field("name", str, scale_set.name), x.field("runnerGroupId", int, scale_set.group_id)
-    labels, settings = _labels(x), x.field("RunnerSetting", dict, {})
+    _labels(x)  # checked, and then ignored
+    settings = x.field("RunnerSetting", dict, {})
     x.model.check_name_is_free(scale_set.scope, name, group_id, but=scale_set)
     scale_set.name, scale_set.group_id = name, group_id
     scale_set.settings |= settings
-    if labels and x.model.knobs.labels_can_change:
-        scale_set.labels = labels
     return Reply(200, _set_json(x, scale_set))
 
 
@@ -175,7 +173,7 @@ def _envelope_json(x: Exchange, envelope: Envelope, scale_set: ScaleSet) -> Json
         "messageType": "RunnerScaleSetJobMessages",
         "body": json.dumps(shapes.recase(messages, x.model.knobs.key_case)) if messages else "",
         "statistics": envelope.statistics,
-    }
+    } | envelope.garbled
 
 
 @routes("GET", QUEUE)

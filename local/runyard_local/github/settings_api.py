@@ -114,8 +114,6 @@ def list_app_deliveries(x: Exchange) -> Reply:
 
 def _hooks(x: Exchange) -> list[Hook]:
     as_user_or_installation(x, "hooks")
-    if not x.model.knobs.pat_manages_hooks:
-        raise Refusal(404, "Not Found")
     return x.model.hooks.setdefault(scope_path(x), [])
 
 

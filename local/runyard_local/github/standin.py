@@ -78,35 +78,15 @@ class GitHub(StandIn):
 
     # Jobs
 
-    def queue_job(
-        self,
-        labels: str | Sequence[str],
-        script: str = "true",
-        *,
-        name: str = "",
-        repository: str = "",
-        run_id: int = 0,
-        workflow: str = "ci",
-        env: Mapping[str, str] = {},
-        public: bool = False,
-        hidden: bool = False,
-    ) -> Job:
-        """A `hidden` job makes a webhook but no message and no count, yet goes to any runner that connects."""
-        wanted = [labels] if isinstance(labels, str) else list(labels)
+    def queue_job(self, labels: str | Sequence[str], script: str = "true", **details: Any) -> Job:
+        """`details` are the keywords of `Model.queue_job`."""
         with self._changing():
-            return self.model.queue_job(wanted, script, name, repository, run_id, workflow, env, public, hidden)
+            return self.model.queue_job([labels] if isinstance(labels, str) else list(labels), script, **details)
 
     def cancel_job(self, job: Job, *, silently: bool = False) -> None:
         """`silently` ends the assignment without a `JobCompleted`."""
         with self._changing():
             self.model.jobs.cancel(job, silently)
-
-    def reassign_job(self, job: Job) -> None:
-        """Do now what `reassign_after` would."""
-        with self._changing():
-            if job.state != "assigned":
-                raise ValueError(f"Only an assigned job can be reassigned, and {job.name} is {job.state}.")
-            self.model.jobs.reassign(job)
 
     # Looking
 
@@ -263,10 +243,10 @@ class GitHub(StandIn):
         with self._changing():
             scale_set.assigned_offset, scale_set.assigned_override = by, to
 
-    def send_statistics(self, scale_set: ScaleSet) -> None:
-        """Queue an envelope that has statistics and an empty body."""
+    def send_envelope(self, scale_set: ScaleSet, **garbled: object) -> None:
+        """Queue an envelope that has statistics and an empty body. `garbled` replaces its keys on the wire."""
         with self._changing():
-            self.model.queues.seal(scale_set, [])
+            self.model.queues.seal(scale_set, []).garbled = garbled
 
     def delete_runner(self, runner: Runner, *, ghost: bool = False) -> None:
         """GitHub drops the registration. A `ghost` is not told, and listens for ever."""

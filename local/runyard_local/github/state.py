@@ -48,6 +48,7 @@ class Envelope:
     id: int
     messages: list[Json]
     statistics: dict[str, int]
+    garbled: Json = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -101,7 +102,6 @@ class Runner:
     seen_at: float
     jit_config: str = field(default="", repr=False)
     connected_at: float | None = None
-    refused_connections: int = 0
     online: bool = False
     played: bool = False  # by a test, in process: it needs no polls and no renewals
     ghost: bool = False  # deregistered, and never told

@@ -160,7 +160,7 @@ class LocalStack:
         places = [self.config.github, *(each.github for each in self.config.scale_sets if each.github)]
         app = json.dumps({"app_id": self.github.app_id, "private_key": self.github.app_private_key})
         token = json.dumps({"token": self.github.pat})  # an App cannot manage an enterprise's runners
-        secrets = {each.credentials: token if each.scope.path.startswith("enterprises/") else app for each in places}
+        secrets = {each.credentials: token if each.scope.kind == "enterprises" else app for each in places}
         secrets[self.config.github.webhook_secret] = self.github.knobs.webhook_secret
         for name, value in secrets.items():
             self.client("ssm").put_parameter(Name=name, Value=value, Type="SecureString", Overwrite=True)
