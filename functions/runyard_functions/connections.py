@@ -19,7 +19,15 @@ def http() -> httpx.AsyncClient:
     )
 
 
+def transport(patience: float) -> Transport:
+    """`patience` is how many seconds a call may pause for retries."""
+    return Transport(http(), time.time, patience)
+
+
+async def secret(reference: str) -> str | None:
+    return await asyncio.to_thread(read_secret, reference)
+
+
 @cache
 def github(patience: float) -> GitHub:
-    """`patience` is how many seconds a call may pause for retries."""
-    return GitHub(Transport(http(), time.time, patience), store(), lambda name: asyncio.to_thread(read_secret, name))
+    return GitHub(transport(patience), store(), secret)

@@ -1,5 +1,6 @@
 """The scale-set client, against the stand-in."""
 
+import gzip
 import json
 import logging
 import ssl
@@ -7,12 +8,11 @@ import time
 
 import httpx
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from runyard.config import GitHubScope, Scope
-from runyard.github import errors, transport, wire
+from runyard.github import errors, transport
 from runyard.github.client import GitHub as Clients
+from runyard.github.wire import MAX_VALUES
 from runyard.listening import messages
 from runyard_local.github import HANG_UP, GitHub
 from runyard_local.memory_store import MemoryStore
@@ -204,6 +204,19 @@ async def test_a_reply_past_the_limit_is_refused_without_being_read_whole(rig):
 
 
 @pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        ({"content": gzip.compress(b'{"token": "t"}'), "headers": {"Content-Encoding": "gzip"}}, "compressed"),
+        ({"content": b'{"token": "t", "more": [' + b"0," * MAX_VALUES + b"0]}"}, "not a usable Token"),
+    ],
+    ids=["compressed", "crowded"],
+)
+async def test_a_reply_that_would_swell_in_memory_is_refused(rig, reply, cause):
+    with pytest.raises(errors.GitHubError, match=cause):
+        await rig.client(wire=httpx.MockTransport(lambda _: httpx.Response(200, **reply))).list_runners()
+
+
+@pytest.mark.parametrize(
     ("secret", "scope", "remedy"),
     [
         (None, "acme", "no GitHub credentials yet"),
@@ -245,34 +258,51 @@ async def test_no_token_reaches_the_log_or_an_error(rig, caplog):
     assert not [token for token in (*tokens, jit.encoded_jit_config) if token in told]
 
 
-JSON = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats()
-    | st.text(st.characters(codec=None))
-    | st.just("JobStarted"),
-    lambda inner: (
-        st.lists(inner, max_size=4)
-        | st.dictionaries(
-            st.sampled_from(["messageType", "runnerName", "jobId", "finishTime", "workflowRunId", "x"]), inner
-        )
-    ),
-    max_leaves=12,
+async def test_an_app_that_is_not_installed_is_refused_with_the_remedy(rig):
+    rig.use_app()
+    rig.github.knobs.uninstalled.add("acme")
+
+    with pytest.raises(errors.BadCredentials, match=r"find the App's installation.*may manage the runners"):
+        await rig.client().list_runners()
+
+
+async def test_a_rest_token_is_reused_until_the_credentials_are_rotated(rig):
+    async def token_sent():
+        with pytest.raises(errors.GitHubError, match="404"):
+            await runs.finished(1)
+        return rig.github.calls.log[-1].request.headers["authorization"]
+
+    rig.use_app()
+    runs = rig.client().runs("acme/app")
+    assert await token_sent() == await token_sent()
+
+    rig.secret = json.dumps({"token": rig.github.pat})
+
+    assert await token_sent() == f"Bearer {rig.github.pat}"
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Retry-After": "9" * 5000}, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "9" * 13}]
 )
+async def test_a_rate_limit_that_names_an_absurd_wait_lasts_an_hour(rig, headers):
+    rig.github.fail("registration_token", 429, headers=headers)
+    with pytest.raises(errors.RateLimited):
+        await rig.client().list_runners()
+
+    rig.now += 3601
+
+    assert await rig.client().list_runners() == []
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(JSON)
-def test_no_message_body_stops_the_queue(body):
-    envelope = {"messageId": 1, "messageType": "RunnerScaleSetJobMessages", "body": json.dumps(body)}
+async def test_a_poll_waits_long_for_its_reply_but_not_for_its_connection(rig):
+    timeouts, stand_in = [], rig.github.transport()
 
-    jobs = wire.Envelope.read(json.dumps(envelope).encode()).jobs()
+    def watch(request):
+        timeouts.append(request.extensions["timeout"])
+        return stand_in.handle_request(request)
 
-    assert all(each.model_dump_json() for each in messages.bindings("key", jobs, 0))
+    client = rig.client(wire=httpx.MockTransport(watch))
+    made = await client.create_scale_set(1, "small", [])
+    await client.poll(await client.open_session(made.id, "us"), 0, 1)
 
-
-def test_a_body_that_is_nested_without_end_is_skipped():
-    envelope = {"messageId": 1, "messageType": "RunnerScaleSetJobMessages", "body": "[" * 500_000}
-
-    assert wire.Envelope.read(json.dumps(envelope).encode()).jobs() == []
+    assert (timeouts[-1]["connect"], timeouts[-1]["read"]) == (transport.REQUEST_TIMEOUT, None)

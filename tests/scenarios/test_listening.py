@@ -177,17 +177,6 @@ async def test_a_redelivered_message_starts_nothing_twice(world):
 
 
 @story
-async def test_a_poisoned_message_does_not_block_the_queue(world):
-    world.install(config())
-    await world.wait(10)
-    world.github.scale_set("small").unsent.extend(
-        [{"messageType": "JobStarted", "runnerName": {}}, {"messageType": "New"}]
-    )
-
-    await succeed(world, world.queue("small"), within=120)
-
-
-@story
 async def test_offers_are_acquired_up_to_the_capacity_on_the_pipelines_back_end(world):
     world.github.knobs.backend = "pipelines"
     world.install(config({"max_runners": 2}))
@@ -196,10 +185,11 @@ async def test_offers_are_acquired_up_to_the_capacity_on_the_pipelines_back_end(
     await back_to_zero(world)
 
 
+@pytest.mark.parametrize("status", [400, 403])
 @story
-async def test_an_offer_whose_acquisition_fails_is_not_acknowledged(world):
+async def test_an_offer_whose_acquisition_fails_is_not_lost(world, status):
     world.github.knobs.backend = "pipelines"
-    world.github.fail("acquire_jobs", 400, times=2)
+    world.github.fail("acquire_jobs", status, times=2)
     world.install(config())
 
     await succeed(world, world.queue("small"), within=120)

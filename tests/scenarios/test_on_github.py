@@ -121,3 +121,25 @@ async def test_a_stack_without_credentials_waits_quietly_and_says_what_is_missin
 
     site.plane.credentials = stored
     await succeed(world, world.queue("small"))
+
+
+@story
+async def test_a_server_that_drops_all_labels_but_the_first_is_reported(world):
+    world.github.knobs.several_labels = False
+    site = world.install(config({"labels": ["linux"]}))
+
+    await succeed(world, world.queue("small"))
+
+    assert "the labels small on GitHub, not small, linux" in site.events("labels_differ")[0].message
+
+
+@story
+async def test_a_session_whose_holder_github_does_not_name_is_left_alone(world):
+    world.github.knobs.conflict_names_owner = False
+    theirs = world.github.open_session(world.github.add_scale_set("small"))
+    site = world.install(config())
+
+    [event] = await world.until(lambda: site.events("held"))
+
+    assert "someone whom GitHub does not name" in event.message
+    assert theirs.state == "active"

@@ -38,9 +38,9 @@ class Authenticator:
     """Keeps one URL's admin token, in memory and in the table, since each costs three REST calls."""
 
     def __init__(self, place: GitHubScope, transport: Transport, store: Store, read_secret: ReadSecret) -> None:
-        self._scope = place.scope
-        self.api = place.scope.api
-        self._rest_token = "", 0.0
+        self.scope = place.scope
+        self._rest_token, self._rest_token_until = "", 0.0
+        self._rest_token_from: Credentials | None = None
         self._reference = place.credentials or ""
         self._transport = transport
         self._store = store
@@ -74,7 +74,7 @@ class Authenticator:
         except GitHubError as error:
             if error.status not in (401, 403, 404, 422):
                 raise
-            remedy = f"check that the credentials in {self._reference} may manage the runners of {self._scope.url}"
+            remedy = f"check that the credentials in {self._reference} may manage the runners of {self.scope.url}"
             raise BadCredentials(f"{error}; {remedy}", error.status) from None
         expires_at = _expiry(connection.token) or now + ASSUMED_LIFETIME
         await self._keep(
@@ -86,9 +86,9 @@ class Authenticator:
         await self._store.update(AdminToken, admin.key, lambda _: admin)
 
     async def _connect(self) -> wire.AdminConnection:
-        scope, send = self._scope, self._transport.send
+        scope, send = self.scope, self._transport.send
         url = f"{scope.api}/{scope.path}/actions/runners/registration-token"
-        bearer = f"Bearer {await self._access_token()}"
+        bearer = f"Bearer {await self._access_token(await self._credentials())}"
         headers = {"Content-Type": "application/vnd.github.v3+json"}
         registration = wire.Token.read(await send("issue a registration token", "POST", url, bearer, headers=headers))
         reply = await send(
@@ -102,17 +102,18 @@ class Authenticator:
         return wire.AdminConnection.read(reply)
 
     async def rest_token(self) -> str:
-        """For the REST API. An installation's lasts an hour."""
-        if self._transport.clock() >= self._rest_token[1]:
-            self._rest_token = await self._access_token(), self._transport.clock() + ASSUMED_LIFETIME
-        return self._rest_token[0]
+        """For the REST API. An installation's lasts an hour, and is reused until the credentials are rotated."""
+        credentials, now = await self._credentials(), self._transport.clock()
+        if credentials != self._rest_token_from or now >= self._rest_token_until:
+            self._rest_token = await self._access_token(credentials)
+            self._rest_token_from, self._rest_token_until = credentials, now + ASSUMED_LIFETIME
+        return self._rest_token
 
-    async def _access_token(self) -> str:
-        credentials = await self._credentials()
+    async def _access_token(self, credentials: Credentials) -> str:
         if credentials.token:
             return credentials.token
-        scope, send = self._scope, self._transport.send
-        if scope.path.startswith("enterprises/"):
+        scope, send = self.scope, self._transport.send
+        if scope.kind == "enterprises":
             raise BadCredentials(f"an App cannot manage an enterprise's runners; store a token in {self._reference}")
         bearer = f"Bearer {app_jwt(credentials, self._transport.clock(), self._reference)}"
         installation = credentials.installation_id

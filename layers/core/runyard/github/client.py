@@ -31,7 +31,7 @@ class ScaleSetClient:
         self._authenticator = authenticator
 
     def runs(self, repository: str) -> RunsClient:
-        return RunsClient(self._transport, self._authenticator.api, repository, self._authenticator.rest_token)
+        return RunsClient(self._transport, self._authenticator.scope.api, repository, self._authenticator.rest_token)
 
     async def _call(
         self, purpose: str, method: str, path: str, *, body: Any = None, bearer: str = "", **query: str | int
@@ -114,10 +114,13 @@ class ScaleSetClient:
         reply = b""
         with suppress(TimeoutError):
             async with asyncio.timeout(MAX_POLL):
-                reply = await self._transport.send("answer a poll", "GET", url, bearer, headers=headers, timeout=None)
+                reply = await self._transport.send(
+                    "answer a poll", "GET", url, bearer, headers=headers, read_timeout=None
+                )
         return wire.Envelope.read(reply) if reply.decode("utf-8-sig", "replace").strip() else None
 
-    async def acknowledge(self, session: wire.Session, message_id: int) -> None:
+    async def acknowledge(self, session: wire.Session, message_id: int) -> bool:
+        """Whether GitHub still had the message."""
         url = httpx.URL(session.message_queue_url)
         url = url.copy_with(path=f"{url.path.rstrip('/')}/{message_id}")
         try:
@@ -127,6 +130,8 @@ class ScaleSetClient:
         except GitHubError as error:
             if error.status != 404:
                 raise
+            return False
+        return True
 
     async def offers(self, set_id: int) -> list[wire.JobMessage]:
         reply = await self._call("list the jobs on offer", "GET", f"{_SETS}/{set_id}/acquirablejobs")

@@ -17,8 +17,11 @@ MAX_REPLY_BYTES = 32 << 20
 REQUEST_TIMEOUT = 15.0
 RETRY_PAUSES = (1, 2, 4, 8)
 DEFAULT_RATE_LIMIT_WAIT = 60.0
+LONGEST_RATE_LIMIT_WAIT = 3600.0
+"""GitHub's limits are hourly at most. The wait is stored, so a wrong one would outlast a deploy."""
 
 _USER_AGENT = json.dumps({"system": "runyard", "kind": "scaleset"}, separators=(",", ":"))
+_HEADERS = {"Content-Type": "application/json", "User-Agent": _USER_AGENT, "Accept-Encoding": "identity"}
 logger = logging.getLogger("runyard")
 
 
@@ -38,12 +41,12 @@ class Transport:
         *,
         body: Any = None,
         headers: dict[str, str] | None = None,
-        timeout: float | None = REQUEST_TIMEOUT,
+        read_timeout: float | None = REQUEST_TIMEOUT,
         also_retry: Collection[int] = (),
     ) -> bytes:
         """The body of a successful reply. `purpose` completes "GitHub failed to ..."."""
-        common = {"Authorization": authorization, "Content-Type": "application/json", "User-Agent": _USER_AGENT}
-        common = {name: value for name, value in common.items() if value}
+        common = _HEADERS | ({"Authorization": authorization} if authorization else {})
+        timeout = httpx.Timeout(REQUEST_TIMEOUT, read=read_timeout)
         request = self.http.build_request(method, url, json=body, headers=common | (headers or {}), timeout=timeout)
         pauses, left = iter(RETRY_PAUSES), self.patience
         while True:
@@ -64,6 +67,11 @@ class Transport:
         try:
             response = await self.http.send(request, stream=True)
             try:
+                # httpx would inflate it before its size could be checked.
+                if response.headers.get("content-encoding", "identity") != "identity":
+                    raise GitHubError(
+                        f"GitHub failed to {purpose}: its reply is compressed, which was not asked for", 200
+                    )
                 async for chunk in response.aiter_bytes():
                     content += chunk
                     if len(content) > MAX_REPLY_BYTES:
@@ -88,11 +96,11 @@ class Transport:
             if name in str(fields.get("typename")):
                 return kind(message, status)
         if status in (403, 429, 503) and (after := headers.get("retry-after", "")).isdecimal():
-            return RateLimited(message, int(after))
+            return RateLimited(message, min(float(after), LONGEST_RATE_LIMIT_WAIT))
         if status in (403, 429) and headers.get("x-ratelimit-remaining") == "0":
             reset = headers.get("x-ratelimit-reset", "")
-            wait = max(1, int(reset) - self.clock()) if reset.isdecimal() else DEFAULT_RATE_LIMIT_WAIT
-            return RateLimited(message, wait)
+            wait = max(1, float(reset) - self.clock()) if reset.isdecimal() else DEFAULT_RATE_LIMIT_WAIT
+            return RateLimited(message, min(wait, LONGEST_RATE_LIMIT_WAIT))
         if status == 429 or (status == 403 and "rate limit" in said.lower()):
             return RateLimited(message, DEFAULT_RATE_LIMIT_WAIT)
         return GitHubError(message, status)

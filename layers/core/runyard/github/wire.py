@@ -2,21 +2,35 @@
 
 import json
 import logging
+import re
+from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Generic, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
 from runyard.github.errors import GitHubError
+from runyard.protocol.base import json_values
 
 MAX_TEXT = 500
 """Longer names are cut, so that a record stays small."""
+MAX_VALUES = 500_000
+"""In one JSON text, which would otherwise parse to more than a function's memory."""
+MAX_COUNT = 1_000_000
+MAX_BODY = 4 << 20
+MAX_MESSAGES = 500
+"""In an envelope. GitHub sends 50 at most."""
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 
 logger = logging.getLogger("runyard")
 T = TypeVar("T")
 
 
-def decode(text: bytes | str) -> Any:
+def decode(text: bytes) -> Any:
+    """None if it is not JSON, or too much. Strings count as one value each, since anyone can name a job."""
+    if json_values(text) > MAX_VALUES and json_values(_STRING.sub(b"", text, MAX_VALUES)) > MAX_VALUES:
+        return None
     try:
         return json.loads(text, object_pairs_hook=lambda pairs: {k.lower(): v for k, v in pairs if v is not None})
     except (ValueError, RecursionError):
@@ -43,16 +57,26 @@ def _seconds(text: Any) -> float | None:
         moment = datetime.fromisoformat(text)
     except (TypeError, ValueError):
         return None
-    return moment.timestamp() if moment.year > 1970 and moment.tzinfo else None  # year 1 stands for "not yet"
+    return moment.timestamp() if 1970 < moment.year < 9999 and moment.tzinfo else None  # year 1 means "not yet"
+
+
+def _or_none(value: Any, validate: Callable[[Any], T]) -> T | None:
+    try:
+        return validate(value)
+    except ValidationError:
+        logger.warning("Skipped unreadable statistics")
+        return None
 
 
 Time = Annotated[float | None, BeforeValidator(_seconds)]
 Text = Annotated[str, AfterValidator(lambda text: text[:MAX_TEXT].encode(errors="replace").decode())]
 Filled = Annotated[str, Field(min_length=1)]
+Id = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(le=MAX_COUNT), AfterValidator(lambda count: max(0, count))]
 
 
 class Listing(Wire, Generic[T]):
-    value: list[T] = []
+    value: list[T] = Field(default=[], fail_fast=True)
 
 
 class Identified(Wire):
@@ -68,11 +92,11 @@ class AdminConnection(Token):
 
 
 class Label(Wire):
-    name: str
+    name: Text
 
 
 class RemoteScaleSet(Identified):
-    labels: list[Label] = []
+    labels: list[Label] = Field(default=[], fail_fast=True)
 
 
 class RemoteRunner(Identified):
@@ -86,24 +110,27 @@ class JitRunner(Wire):
 
 
 class Statistics(Wire):
-    total_available_jobs: int = 0
-    total_assigned_jobs: int = 0
+    total_available_jobs: Count = 0
+    total_assigned_jobs: Count = 0
+
+
+Counts = Annotated[Statistics | None, WrapValidator(_or_none)]
 
 
 class Session(Wire):
     session_id: Filled
     message_queue_url: str = ""
     message_queue_access_token: str = Field(default="", repr=False)
-    statistics: Statistics | None = None
+    statistics: Counts = None
 
 
 class JobMessage(Wire):
     message_type: str = ""
-    runner_request_id: int = 0
+    runner_request_id: Id = 0
     job_id: Text = ""
     owner_name: Text = ""
     repository_name: Text = ""
-    workflow_run_id: int = 0
+    workflow_run_id: Id = 0
     job_workflow_ref: Text = ""
     job_display_name: Text = ""
     event_name: Text = ""
@@ -120,15 +147,17 @@ class JobMessage(Wire):
 
 
 class Envelope(Wire):
-    message_id: int
-    message_type: str = ""
+    """Only its id must be readable, to acknowledge it by. The rest is skipped if not, or it would block the queue."""
+
+    message_id: Id
+    message_type: Any = ""
     body: Any = ""
-    statistics: Statistics | None = None
+    statistics: Counts = None
 
     def jobs(self) -> list[JobMessage]:
-        """What cannot be read is skipped: it would otherwise block the queue for good."""
-        items = decode(self.body or "[]") if isinstance(self.body, str) else None
-        if self.message_type != "RunnerScaleSetJobMessages" or not isinstance(items, list):
+        readable = isinstance(self.body, str) and len(self.body) <= MAX_BODY
+        items = decode(self.body.encode(errors="replace") or b"[]") if readable else None
+        if self.message_type != "RunnerScaleSetJobMessages" or not isinstance(items, list) or len(items) > MAX_MESSAGES:
             logger.warning("Skipped an unreadable envelope", extra={"message_id": self.message_id})
             return []
         messages = []

@@ -1,27 +1,27 @@
 """Asks the installation's GitHub which Actions runner is the newest."""
 
-import httpx
+from contextlib import suppress
 
 from runyard.github.auth import Authenticator
 from runyard.github.errors import GitHubError
-from runyard.github.transport import REQUEST_TIMEOUT
+from runyard.github.transport import Transport
 from runyard.images.runner import DOWNLOADS, LATEST, parse_release
 from runyard.records.catalog import RunnerRelease
 
 
-class Releases(Authenticator):
-    async def newest(self) -> RunnerRelease:
-        """Raises `GitHubError`.
+async def newest_release(transport: Transport, authenticator: Authenticator) -> RunnerRelease:
+    """Raises `GitHubError`.
 
-        Asking anonymously works before there are credentials, but shares a rate limit with others' functions.
-        """
-        scope = self._scope
+    Asking anonymously works before there are credentials, but shares a rate limit with others' functions.
+    """
+
+    async def ask(path: str, authorization: str = "") -> RunnerRelease:
+        url = f"{authenticator.scope.api}/{path}"
         try:
-            reply = await self._transport.http.get(f"{scope.api}/{LATEST}", timeout=REQUEST_TIMEOUT)
-            return parse_release(reply.content)
-        except (httpx.HTTPError, ValueError):
-            url, bearer = f"{scope.api}/{scope.path}/{DOWNLOADS}", f"Bearer {await self._access_token()}"
-        try:
-            return parse_release(await self._transport.send("name the newest Actions runner", "GET", url, bearer))
+            return parse_release(await transport.send("name the newest Actions runner", "GET", url, authorization))
         except ValueError as error:
             raise GitHubError(str(error)) from None
+
+    with suppress(GitHubError):
+        return await ask(LATEST)
+    return await ask(f"{authenticator.scope.path}/{DOWNLOADS}", f"Bearer {await authenticator.rest_token()}")

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Collection
 
-from runyard.listening.feed import Feed, Services
+from runyard.listening.feed import Feed
 from runyard.listening.lease import Tenure
+from runyard.listening.services import Services
 from runyard.planning import State
 from runyard.planning.counting import capacity
 from runyard.records import Demand, LastPass, Lease
@@ -103,7 +104,8 @@ class _Listener:
 
     def _has_work(self, last: LastPass) -> bool:
         config, now = self._config, self._clock()
-        unplanned = any(last.at <= feed.news_at and now < feed.news_at + PASS_TIMEOUT for feed in self._feeds)
+        news = (feed.ledger.news_at for feed in self._feeds)
+        unplanned = any(last.at <= at and now < at + PASS_TIMEOUT for at in news)
         deadline_near = last.next_deadline is not None and last.next_deadline < now + NEAR_DEADLINE
         always = bool(self._feeds) and (config.failover or not config.github.webhook)
         return always or last.active or unplanned or deadline_near

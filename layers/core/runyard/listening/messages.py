@@ -19,7 +19,7 @@ def counted(demand: Demand, statistics: Statistics | None, messages: Iterable[Jo
         elif message.message_type in ("JobStarted", "JobCompleted"):
             unstarted.pop(message.key[:64], None)
     return demand.but(
-        assigned=max(0, statistics.total_assigned_jobs) if statistics else demand.assigned,
+        assigned=statistics.total_assigned_jobs if statistics else demand.assigned,
         unstarted=dict(list(unstarted.items())[-MAX_UNSTARTED:]),
         last_assigned_at=last_assigned_at,
         heard_at=now,
