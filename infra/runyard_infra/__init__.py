@@ -1,5 +1,6 @@
 """The CDK app. `Runyard` is the construct for an app of your own, and `RunyardStack` a stack to put it in."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,9 @@ if TYPE_CHECKING:
     from runyard_infra.installation import Runyard
 
 __all__ = ["Runyard", "RunyardStack"]
+
+# Under Python, jsii prints its banner about Node 20 as a dozen raw byte strings. The `cdk` command has its own.
+os.environ.setdefault("JSII_SILENCE_WARNING_END_OF_LIFE_NODE_VERSION", "20")
 
 
 def __getattr__(name: str) -> object:

@@ -19,6 +19,16 @@ from runyard_infra.storage import Storage
 METRICS_NAMESPACE = "Runyard"
 
 
+def log_group(scope: Construct, installation: str, name: str) -> logs.LogGroup:
+    return logs.LogGroup(
+        scope,
+        "Log",
+        log_group_name=f"/runyard/{installation}/{name}",
+        retention=logs.RetentionDays.ONE_MONTH,
+        removal_policy=RemovalPolicy.DESTROY,
+    )
+
+
 class Code(Construct):
     """The layer and the handlers, with the configuration in them."""
 
@@ -41,13 +51,7 @@ class Handler(Construct):
 
     def __init__(self, scope: Construct, module: str, *, code: Code, seconds: int) -> None:
         super().__init__(scope, module.title().replace("_", ""))
-        log = logs.LogGroup(
-            self,
-            "Log",
-            log_group_name=f"/runyard/{code.installation}/{module}",
-            retention=logs.RetentionDays.ONE_MONTH,
-            removal_policy=RemovalPolicy.DESTROY,
-        )
+        log = log_group(self, code.installation, module)
         self.role = iam.Role(self, "Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
         self.allow(["logs:CreateLogStream", "logs:PutLogEvents"], [log.log_group_arn])
         self.function = lambda_.Function(

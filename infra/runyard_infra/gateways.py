@@ -58,9 +58,11 @@ class HttpGateway(Construct):
             accept(route, "APIG4", public_because)
 
     def arn(self, key: str) -> str:
-        """What a caller of that route needs `execute-api:Invoke` on."""
-        route = key.replace(" ", "").replace("{proxy+}", "*")
-        return Stack.of(self).format_arn(service="execute-api", resource=self._api.api_id, resource_name=f"*/{route}")
+        """What a caller of that route needs `execute-api:Invoke` on.
+
+        The stage is spelt out: a `*` spans slashes, and would match a higher level's path that ends like this one.
+        """
+        return _arn(self, self._api.api_id, "$default/" + key.replace(" ", "").replace("{proxy+}", "*"))
 
 
 class SocketGateway(Construct):
@@ -104,9 +106,7 @@ class SocketGateway(Construct):
             accept(route, "APIG4", "A host proves the key that it bound when it joined; some have no AWS identity.")
 
     def arn(self, path: str) -> str:
-        return Stack.of(self).format_arn(
-            service="execute-api", resource=self._api.api_id, resource_name=f"{self._stage_name}/{path}"
-        )
+        return _arn(self, self._api.api_id, f"{self._stage_name}/{path}")
 
     def let_push(self, handler: Handler, *, hang_up: bool = True) -> None:
         """Lets it send on the connections."""
@@ -115,6 +115,10 @@ class SocketGateway(Construct):
             self.arn(f"{method}/@connections/*") for method in (("POST", "DELETE") if hang_up else ("POST",))
         ]
         handler.allow(["execute-api:ManageConnections"], connections, wildcard="API Gateway chooses connection ids.")
+
+
+def _arn(scope: Construct, api_id: str, path: str) -> str:
+    return Stack.of(scope).format_arn(service="execute-api", resource=api_id, resource_name=path)
 
 
 def _host(scope: Construct, api_id: str) -> str:

@@ -4,12 +4,11 @@ import json
 import tempfile
 from pathlib import Path
 
-from aws_cdk import Duration, RemovalPolicy, Stack
+from aws_cdk import Duration, Stack
 from aws_cdk import aws_codebuild as codebuild
 from aws_cdk import aws_events as events
 from aws_cdk import aws_events_targets as targets
 from aws_cdk import aws_iam as iam
-from aws_cdk import aws_logs as logs
 from aws_cdk import aws_s3_assets as assets
 from constructs import Construct
 
@@ -18,7 +17,7 @@ from runyard.images.decisions import BUILD_TIMEOUT, QUEUE_TIMEOUT, Deployed
 from runyard.images.manifest import RECEIPTS
 from runyard_host.images.recipes import Recipe, builder_id, read_recipes
 from runyard_infra.agent import Agent, AgentZip
-from runyard_infra.functions import Code, Handler
+from runyard_infra.functions import Code, Handler, log_group
 from runyard_infra.nag import accept, accept_wildcards
 from runyard_infra.storage import Storage
 from runyard_infra.wakes import Wakes
@@ -99,13 +98,7 @@ class ImageBuilds(Construct):
 
     def _project(self, builder: AgentZip, recipes: assets.Asset) -> codebuild.CfnProject:
         """The agent's zip holds the builder. The L2 project would be allowed to read every asset."""
-        log = logs.LogGroup(
-            self,
-            "Log",
-            log_group_name=f"/runyard/{self._installation}/builds",
-            retention=logs.RetentionDays.ONE_MONTH,
-            removal_policy=RemovalPolicy.DESTROY,
-        )
+        log = log_group(self, self._installation, "builds")
         sources = [builder.arn, recipes.bucket.arn_for_objects(recipes.s3_object_key)]
         allowed = [
             (["logs:CreateLogStream", "logs:PutLogEvents"], [log.log_group_arn]),

@@ -1,10 +1,12 @@
 import json
 import subprocess
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
+from runyard.fleet import HOOK_NAME
 from runyard_infra.limits import MAX_GROUPS
 
 
@@ -156,8 +158,28 @@ def test_the_relay_runs_a_function_only_for_a_signed_connection_and_its_passes_r
 def test_the_users_policy_opens_only_the_routes_that_check_the_owner(assembly):
     (policy,) = [each for each in assembly.properties("IAM::ManagedPolicy") if each["Description"].startswith("Use ")]
     routes, stack = policy["PolicyDocument"]["Statement"]
-    assert sorted(each["Fn::Join"][1][-1] for each in routes["Resource"]) == ["/*/GET/use/*", "/*/POST/use/*"]
+    paths = sorted(each["Fn::Join"][1][-1] for each in routes["Resource"])
+    assert paths == ["/$default/GET/use/*", "/$default/POST/use/*"]
     assert stack["Action"] == "cloudformation:DescribeStacks"
+
+
+def test_no_level_reaches_a_higher_one_by_a_path_that_ends_like_its_own(assembly):
+    opened = {
+        policy["Description"].split()[0]
+        for policy in assembly.properties("IAM::ManagedPolicy")
+        for statement in policy["PolicyDocument"]["Statement"]
+        if statement["Action"] == "execute-api:Invoke"
+        for arn in (statement["Resource"] if isinstance(statement["Resource"], list) else [statement["Resource"]])
+        if fnmatchcase("/$default/POST/administer/x/GET/read/POST/operate/POST/use/y", arn["Fn::Join"][1][-1])
+    }
+    assert opened == {"Administer"}
+
+
+def test_each_group_has_the_hook_that_reconcile_completes(assembly):
+    groups = assembly.properties("AutoScaling::AutoScalingGroup")
+    assert {hook["LifecycleHookName"] for each in groups for hook in each["LifecycleHookSpecificationList"]} == {
+        HOOK_NAME
+    }
 
 
 def test_the_minutes_wake_can_enter_the_fifo_queue_and_a_failed_pass_is_retried_within_a_minute(assembly):
