@@ -92,6 +92,13 @@ def place(chunk: Chunk, frame: bytes, target: Path) -> None:
     """Checks one chunk and writes its content."""
     if hashlib.sha256(frame).hexdigest() != chunk.sha256:
         raise Damaged(f"the checksum of the part at byte {chunk.at} is wrong")
+    decompressor = zstd.ZstdDecompressor()
+    try:
+        content = decompressor.decompress(frame, MAX_CHUNK + 1)
+    except zstd.ZstdError as error:
+        raise Damaged(f"the part at byte {chunk.at} cannot be read: {error}") from None
+    if len(content) > MAX_CHUNK or not decompressor.eof:
+        raise Damaged(f"the part at byte {chunk.at} is too long or cut short")
     with target.open("r+b") as file:
         file.seek(chunk.at)
-        file.write(zstd.decompress(frame))
+        file.write(content)

@@ -1,0 +1,28 @@
+import hashlib
+
+import pytest
+
+from runyard.images.manifest import MAX_CHUNK, Chunk
+from runyard_host.images.packing import Damaged, create_sparse, place, zstd
+
+
+def placed(frame, target):
+    create_sparse(target, 0)
+    place(Chunk(at=0, length=len(frame), sha256=hashlib.sha256(frame).hexdigest()), frame, target)
+    return target.read_bytes()
+
+
+def test_a_whole_chunk_is_written(tmp_path):
+    assert placed(zstd.compress(b"x" * MAX_CHUNK), tmp_path / "disk") == b"x" * MAX_CHUNK
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [b"not a frame", zstd.compress(bytes(MAX_CHUNK + 1)), zstd.compress(bytes(range(256)))[:-3]],
+    ids=["no frame", "too long", "cut short"],
+)
+def test_a_chunk_whose_checksum_is_right_and_whose_frame_is_wrong_is_damaged(tmp_path, frame):
+    with pytest.raises(Damaged, match="at byte 0"):
+        placed(frame, tmp_path / "disk")
+
+    assert (tmp_path / "disk").read_bytes() == b""
