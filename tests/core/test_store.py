@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from runyard.protocol.messages import Notes
-from runyard.records import Event, HostDrain, Lease, MachineNotes, SetMemory, SetPause, StoredEvent
-from runyard.store import Conflict, NewerFormat
-from runyard.store.dynamodb import DynamoStore, encode
+from runyard.records import Event, HostDrain, Lease, Link, MachineNotes, Seat, SetMemory, SetPause, StoredEvent, Volume
+from runyard.store import Conflict, Damaged, NewerFormat
+from runyard.store.dynamodb import DynamoStore
+from runyard.store.items import encode
 from runyard_local.memory_store import MemoryStore
 
 
@@ -111,3 +112,57 @@ async def test_an_item_of_a_later_release_is_refused_and_never_overwritten(moto,
     with pytest.raises(Conflict if "format" in newer else NewerFormat):
         await (store.put(pause()) if "format" in newer else store.partition("control"))
     assert client.scan(TableName=table)["Items"] == [item]
+
+
+@pytest.fixture
+def spoil(moto):
+    """Its `store` gets the record with data that cannot be read."""
+    client, table = moto.client("dynamodb"), moto.table()
+
+    def spoil(record):
+        client.put_item(TableName=table, Item=encode(record.but(revision=5)) | {"data": {"S": '{"key":["hush"]}'}})
+
+    spoil.store = DynamoStore(client, table)
+    return spoil
+
+
+async def test_a_damaged_item_is_named_without_being_quoted_and_counts_as_lost(spoil, caplog):
+    spoil(Lease())
+    kept = await spoil.store.put(pause())
+
+    assert await spoil.store.partition("control") == [kept]
+    assert "lease#listen, in control, cannot be read" in caplog.text and "hush" not in caplog.text
+    await spoil.store.update(Lease, "listen", lambda _: Lease(holder="next"))
+    assert (await spoil.store.get(Lease, "listen")).holder == "next"
+    with pytest.raises(Conflict):
+        await spoil.store.put(Lease())
+
+
+async def test_a_scan_makes_up_its_number_past_a_damaged_item(spoil):
+    spoil(pause("a"))
+    rest = [await spoil.store.put(pause(key)) for key in "bcd"]
+
+    assert await spoil.store.scan(SetPause, limit=2) == rest[:2]
+
+
+async def test_a_damaged_link_is_left_out_but_frees_its_hosts_id_for_nobody(spoil):
+    spoil(link := Link(key="h", provider="p", in_group=True, public_key="", joined_at=0))
+
+    assert await spoil.store.partition("links") == []
+    with pytest.raises(Conflict):
+        await spoil.store.put(link)
+    with pytest.raises(Damaged):
+        await spoil.store.get(Link, "h")
+
+
+async def test_a_damaged_record_of_a_disk_is_left_out_only_with_the_rest_of_that_machines(spoil):
+    spoil(Seat(key="desk"))
+    await spoil.store.put(Volume(key="desk", of="workspace"))
+    other = await spoil.store.put(Volume(key="other", of="workspace"))
+
+    assert await spoil.store.partitions("fleet", "links") == [other]
+    for alone in (spoil.store.partition("fleet"), spoil.store.scan(Seat), spoil.store.get(Seat, "desk")):
+        with pytest.raises(Damaged):
+            await alone
+    with pytest.raises(Conflict):
+        await spoil.store.put(Seat(key="desk"))

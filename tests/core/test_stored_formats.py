@@ -6,11 +6,14 @@ from types import NoneType
 from typing import get_args
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pydantic import BaseModel
 
-import runyard.records.access  # noqa: F401
 from runyard.records.base import KINDS
-from runyard.store.dynamodb import decode, encode
+from runyard.store import Damaged, NewerFormat
+from runyard.store.items import decode, encode
+from tests.bad_input import seeded, spoilt
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("items-*.jsonl"))
 ITEMS = [json.loads(line) for path in SAMPLES for line in path.read_text().splitlines()]
@@ -38,6 +41,23 @@ def test_a_stored_item_opens_whole(item):
 
     assert (again["pk"], again["sk"]) == (item["pk"], item["sk"])
     assert holds(json.loads(again["data"]["S"]), json.loads(item["data"]["S"]))
+
+
+@pytest.mark.parametrize("item", ITEMS, ids=kind)
+def test_an_item_in_a_later_format_is_refused_as_that_whatever_it_holds(item):
+    with pytest.raises(NewerFormat):
+        decode(item | {"format": {"N": "2"}, "data": {"B": b""}})
+
+
+@seeded
+@given(st.sampled_from(ITEMS), st.data())
+def test_any_item_is_damaged_or_a_record_of_its_kind(item, data):
+    text = data.draw(spoilt(json.loads(item["data"]["S"]))).decode(errors="replace")
+    try:
+        record = decode(item | {"data": {"S": text}})
+    except Damaged:
+        return
+    assert record.kind == kind(item)
 
 
 def models_in(annotation):

@@ -20,20 +20,12 @@ class WorkspaceName(Record, partition="names", kind="name"):
     """Kept here and not on the disk, so that it survives a recovery."""
     expires_at: float | None = None
 
-    @property
-    def expiry(self) -> float | None:
-        return self.expires_at
-
 
 class RunnerKey(Record, partition="names", kind="runner-key"):
     """Made when an administrator first logs in to the runner in the key."""
 
     host_key: HostKey
     expires_at: float
-
-    @property
-    def expiry(self) -> float:
-        return self.expires_at
 
 
 class Meeting(Record, partition="relay", kind="meeting"):
@@ -44,7 +36,3 @@ class Meeting(Record, partition="relay", kind="meeting"):
     connections: dict[Side, str] = {}
     signing_key: str = Field(repr=False)
     expires_at: float
-
-    @property
-    def expiry(self) -> float:
-        return self.expires_at

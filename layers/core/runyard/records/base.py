@@ -17,7 +17,7 @@ _set = object.__setattr__
 class Part(BaseModel):
     """An immutable value in a record."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True, defer_build=True)
 
     def but(self, **changes: Any) -> Self:
         """`model_copy` in a third of the time, since a part has no private or extra attributes."""
@@ -46,4 +46,5 @@ class Record(Part):
     @property
     def expiry(self) -> float | None:
         """When the table may drop it."""
-        return None
+        expires_at: float | None = self.__dict__.get("expires_at")
+        return expires_at

@@ -35,10 +35,6 @@ class StoredEvent(Record, partition="events", kind="event"):
         key = f"{time_key(event.at)}-{order:04}-{hashlib.sha256(event.model_dump_json().encode()).hexdigest()[:8]}"
         return cls(key=key, event=event, expires_at=event.at + kept_for)
 
-    @property
-    def expiry(self) -> float:
-        return self.expires_at
-
 
 class JobRecord(Record, partition="jobs", kind="job"):
     """One job. GitHub's part and the runner's part may arrive in either order."""
@@ -67,7 +63,3 @@ class JobRecord(Record, partition="jobs", kind="job"):
             ended_at=runner.since if runner.state == "exited" else None,
             removal=runner.removal,
         )
-
-    @property
-    def expiry(self) -> float:
-        return self.expires_at

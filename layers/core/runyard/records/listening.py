@@ -83,3 +83,7 @@ class AdminToken(Record, partition="secrets", kind="admin"):
     expires_at: float = 0
     retry_at: float = 0
     """When GitHub's rate limit allows another."""
+
+    @property
+    def expiry(self) -> None:
+        """The item outlives its token."""

@@ -49,10 +49,6 @@ class HostLife(Record, partition="jobs", kind="life"):
             expires_at=now + config.history,
         )
 
-    @property
-    def expiry(self) -> float:
-        return self.expires_at
-
 
 class Leg(NamedTuple):
     host: str
@@ -106,7 +102,3 @@ class Usage(Record, partition="jobs", kind="usage"):
         """A workflow goes by its file, whatever the branch."""
         names = {"repository": job.repository, "workflow": job.workflow.partition("@")[0]} if job else {}
         return self.but(set_key=set_key, **names)
-
-    @property
-    def expiry(self) -> float:
-        return self.expires_at

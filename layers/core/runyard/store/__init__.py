@@ -1,5 +1,5 @@
 """Where records are kept."""
 
-from runyard.store.base import Conflict, NewerFormat, Store
+from runyard.store.base import Conflict, Damaged, NewerFormat, Store
 
-__all__ = ["Conflict", "NewerFormat", "Store"]
+__all__ = ["Conflict", "Damaged", "NewerFormat", "Store"]

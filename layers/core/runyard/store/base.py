@@ -1,7 +1,9 @@
 """What the control plane needs of a table."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from runyard.records.base import Partition, Record
@@ -19,6 +21,10 @@ class NewerFormat(Exception):
     """The item was written by a later release."""
 
 
+class Damaged(Exception):
+    """The item cannot be read, and it would not be safe to go on as if it were absent."""
+
+
 class Store(ABC):
     """Reads are strongly consistent. Writes are conditional on the record's revision, and raise `Conflict`."""
 
@@ -28,6 +34,10 @@ class Store(ABC):
     @abstractmethod
     async def partition(self, partition: Partition) -> list[Record]:
         """Every record in it."""
+
+    async def partitions(self, *partitions: Partition) -> list[Record]:
+        """Every record in them. Given all that hold a machine's, one damaged record costs only that machine."""
+        return list(chain(*await asyncio.gather(*map(self.partition, partitions))))
 
     @abstractmethod
     async def scan(self, kind: type[R], *, after: str = "", limit: int | None = None, reverse: bool = False) -> list[R]:
