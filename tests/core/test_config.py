@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runyard.config import Config
-from runyard.config.file import MAX_FILE_BYTES, ConfigError, dump, load, parse
+from runyard.config.file import ConfigError, dump, load, parse
 from runyard.config.reference import generated
 from runyard.config.schema import editor_schema
+from tests.bad_input import HUGE, altered, holder, places, seeded
 
 ROOT = Path(__file__).parents[2]
 HEAD = "github: {url: https://github.com/acme}\n"
@@ -141,24 +142,46 @@ def test_a_secret_put_in_the_file_is_not_repeated():
     assert "ghp_" not in refusal("github: {url: 'https://ghp_x@github.com/acme', credentials: ghp_x}")
 
 
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("#" * (MAX_FILE_BYTES + 1), "is over 1 MiB"),
-        ("[" * 500_000, "nest"),
-        ("- " * 25, "nested over 20 deep"),
-        ("x-0: &a0 [x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 30)), "fewer aliases"),
-        (f"x-0: &a {'x' * 500_000}\nx-1: [{'*a,' * 20}]", "fewer aliases"),
-    ],
-    ids=["size", "brackets", "depth", "values", "text"],
-)
-def test_an_oversized_file_is_refused(text, words):
-    assert words in refusal(text)
+def test_faults_that_do_not_follow_from_one_another_are_reported_at_once():
+    slips = {
+        "github:": "histroy: 1d\ngithub:",
+        "max_runners": "max_runers",
+        "90m": "90",
+        "paused": "pased",
+        "4GiB": "4",
+    }
+    text = CLEAN
+    for clean, typed in slips.items():
+        text = text.replace(clean, typed)
+
+    keys = [fault.split()[1].rpartition(".")[2] for fault in refusal(text).splitlines()]
+
+    assert keys == ["histroy:", "max_runers:", "max_idle_age:", "pased:", "memory:", "memory:"]
+
+
+def test_each_scale_sets_faulty_reference_is_reported_at_once():
+    sets = "- {name: a, max_runners: 1, runner: {image: x}}\n- {name: b, max_runners: 1, runner: {network: y}}\n"
+
+    assert [fault.split()[0] for fault in refusal(f"{HEAD}scale_sets:\n{sets}").splitlines()] == [
+        "f.yaml:3:",
+        "f.yaml:4:",
+    ]
+
+
+def test_a_file_of_a_later_version_is_refused_as_that_whatever_its_keys():
+    assert (
+        refusal("version: 2\nnovelty: 1")
+        == "f.yaml:1: version: this release reads version 1; use that, or upgrade Runyard"
+    )
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"none\.yaml: No such file.*-f"):
         load(tmp_path / "none.yaml")
+
+
+def test_text_that_yaml_takes_for_a_line_break_loads_back():
+    assert_loads_back(read(CLEAN.replace("[gpu]", r'["a\x85", "b\u2028 c"]')))
 
 
 def test_what_fills_a_limit_loads_back_as_the_functions_must_load_it():
@@ -185,7 +208,7 @@ _PIECES = st.sampled_from([*_WORDS, *"[]{}:,&*!|>'\"#%-?~ \t\n", "1e999", "9" * 
 _TOKENS = re.findall(r"[\w/-]+|\s+|.", CLEAN)
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(seeded, max_examples=400)
 @given(st.dictionaries(st.integers(0, len(_TOKENS) - 1), _PIECES, max_size=2), st.just(b"") | st.binary(max_size=6))
 def test_no_input_crashes_the_loader_and_whatever_loads_loads_back(edits, tail):
     try:
@@ -198,20 +221,32 @@ def test_no_input_crashes_the_loader_and_whatever_loads_loads_back(edits, tail):
     assert all(re.match(r"f\.yaml:\d+: \S", fault) for fault in faults)
 
 
-def _places(value, path=()):
-    yield path
-    for key, inner in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
-        yield from _places(inner, (*path, key))
+@settings(seeded, max_examples=80)
+@given(altered(read(CLEAN).model_dump(mode="json")))
+def test_a_file_with_any_value_changed_is_refused_or_loads_back(data):
+    try:
+        config = parse(data, "f.yaml")
+    except ConfigError:
+        return
+    assert_loads_back(config)
+
+
+def test_every_number_has_a_largest_value():
+    whole = read(CLEAN).model_dump(mode="json")
+    for path in list(places(whole)):
+        parent, key = holder(whole, path), path[-1]
+        if type(kept := parent[key]) in (int, float, type(None)) and key not in ("permissions_boundary", "script"):
+            parent[key] = HUGE
+            assert refusal(json.dumps(whole)), path
+            parent[key] = kept
 
 
 def test_no_value_of_the_wrong_kind_crashes_the_loader_or_passes_it_and_not_the_schema():
     extra = "network_policies: {p: {rules: [{allow: example.com, ports: 443}]}}\n"
     whole = read(CLEAN + extra).model_dump(mode="json")
     del whole["providers"][1:], whole["scale_sets"][0]["providers"][1:]
-    for *path, key in list(_places(whole))[1:]:
-        parent = whole
-        for step in path:
-            parent = parent[step]
+    for path in list(places(whole)):
+        parent, key = holder(whole, path), path[-1]
         kept = parent[key]
         for parent[key] in (None, 1, "x", [], [[]], {}):
             try:

@@ -2,14 +2,26 @@
 
 import difflib
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, GetJsonSchemaHandler, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetJsonSchemaHandler,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
 
 T = TypeVar("T")
 
 SINGLE_WILL_DO = "x-single-will-do"
+MAX_FAULTS = 20
+"""Reported at once."""
 
 
 class Invalid(ValueError):
@@ -18,6 +30,26 @@ class Invalid(ValueError):
     def __init__(self, message: str, *path: str | int) -> None:
         super().__init__(message)
         self.path = path
+
+
+class Faults:
+    """Gathers faults that do not follow from one another, so that one run reports them all."""
+
+    def __init__(self) -> None:
+        self.found: list[Any] = []
+
+    def add(self, fault: Invalid) -> None:
+        self.found.append({"type": "value_error", "loc": (), "input": None, "ctx": {"error": fault}})
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except Invalid as fault:
+            self.add(fault)
+
+    def error(self) -> ValidationError:
+        return ValidationError.from_exception_data("Section", self.found)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -45,16 +77,25 @@ class Section(BaseModel):
         defer_build=True,
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
+    def _known_keys(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(data, dict):
-            return data
+            return validate(data)
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        for key in data:
-            if key not in known:
-                raise Invalid(f"unknown key; {_about_key(key, known)}", key)
-        return {key: value for key, value in data.items() if value is not None}
+        given = {key: value for key, value in data.items() if key in known and value is not None}
+        unknown = [key for key in data if key not in known][:MAX_FAULTS]
+        if not unknown:
+            return validate(given)
+        faults = Faults()
+        for key in unknown:
+            faults.add(Invalid(f"unknown key; {_about_key(key, known)}", key))
+        try:
+            validate(given)
+        except ValidationError as error:
+            # A key that is missing here may well be one of those that are misspelt.
+            faults.found += [each for each in error.errors() if each["type"] != "missing" or len(each["loc"]) > 1]
+        raise faults.error()
 
 
 def matching(pattern: str, remedy: str) -> AfterValidator:

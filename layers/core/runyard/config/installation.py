@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from runyard.config.aws import Aws, Email
-from runyard.config.base import Invalid, Name, OneOrMore, Section, matching, suggest
+from runyard.config.base import Faults, Invalid, Name, OneOrMore, Section, matching, suggest
 from runyard.config.github import GitHub, GitHubScope
 from runyard.config.images import Image
 from runyard.config.network import BUILT_IN_POLICIES, DEFAULT_GUEST_NETWORK, GuestNetwork, NetworkPolicy
@@ -69,18 +69,21 @@ class Config(Section):
     guest_network: GuestNetwork = DEFAULT_GUEST_NETWORK
     """The range from which each host gives its guests addresses."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _name_is_meant(cls, data: Any) -> Any:
-        """An empty name, as a template leaves it, would deploy over the default installation."""
-        if isinstance(data, dict) and data.get("name", "") is None:
+    def _is_meant_for_us(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict):
+            return validate(data)
+        # Ahead of the keys, which a later version may have others of.
+        if data.get("version") not in (None, FORMAT_VERSION, str(FORMAT_VERSION)):
+            raise Invalid(f"this release reads version {FORMAT_VERSION}; use that, or upgrade Runyard", "version")
+        # An empty name, as a template leaves it, would deploy over the default installation.
+        if data.get("name", "") is None:
             raise Invalid("is empty; name the installation, or remove the line", "name")
-        return data
+        return validate(data)
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
-        if self.version != FORMAT_VERSION:
-            raise Invalid(f"this release reads version {FORMAT_VERSION}; use that, or upgrade Runyard", "version")
         self.github.credentials = self.github.credentials or self.github.default_credentials(self.name)
         self.github.webhook_secret = self.github.webhook_secret or f"/runyard/{self.name}/webhook-secret"
         self.images.setdefault("default", Image())
@@ -94,12 +97,18 @@ class Config(Section):
                 raise Invalid(f"name over {MAX_PROVIDERS} providers; use fewer", "scale_sets")
             self.providers = [Provider(name=name) for name in mentioned or ["default"]]
         _refuse_repeats((provider.name for provider in self.providers), "rename one of them", "providers")
-        credentials = {self.github.url.lower(): self.github.credentials}
+        credentials, faults = {self.github.url.lower(): self.github.credentials}, Faults()
         for index, scale_set in enumerate(self.scale_sets):
-            self._resolve_place(scale_set, credentials, "scale_sets", index)
-            self._resolve_placements(scale_set, "scale_sets", index)
-        _refuse_repeats((scale_set.key for scale_set in self.scale_sets), "rename one of them", "scale_sets")
-        self._check_workspaces()
+            with faults.noting():
+                self._resolve_place(scale_set, credentials, "scale_sets", index)
+            with faults.noting():
+                self._resolve_placements(scale_set, "scale_sets", index)
+        with faults.noting():
+            _refuse_repeats((scale_set.key for scale_set in self.scale_sets), "rename one of them", "scale_sets")
+        with faults.noting():
+            self._check_workspaces()
+        if faults.found:
+            raise faults.error()
         return self
 
     def _check_workspaces(self) -> None:

@@ -58,9 +58,9 @@ class Provider(Section):
     """Whether to buy on demand while there is no spot capacity."""
     max_hosts: int = Field(default=50, ge=1, le=5000)
     """The most hosts at once, across all sizes and markets."""
-    max_vcpus: int | None = Field(default=None, ge=1)
+    max_vcpus: int | None = Field(default=None, ge=1, le=1_000_000)
     """The most host vCPUs at once. Unset: what the scale sets and 16 workspaces can need, plus one host."""
-    max_runners: int | None = Field(default=None, ge=0)
+    max_runners: int | None = Field(default=None, ge=0, le=1_000_000)
     """The most runners at once, across all scale sets."""
     cpu_overcommit: float = Field(default=1.0, ge=1, le=16)
     """Guest vCPUs for each host vCPU. Memory is never overcommitted."""
@@ -74,7 +74,7 @@ class Provider(Section):
     """The IANA zone of `quiet_hours`."""
     drain_seconds: int = Field(default=150, ge=30, le=7200)
     """How long a group holds a host that it removes on its own."""
-    weight: float = Field(default=1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0, le=1_000_000)
     """Its share of a scale set's runners under `spread`, and its rank under `pack`."""
     disabled: bool = False
     """Whether it is closed to new runners."""

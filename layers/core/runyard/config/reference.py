@@ -89,7 +89,7 @@ def _most(field: Schema) -> str:
 
 def _bounds(field: Schema) -> str:
     words = {"minimum": "from", "exclusiveMinimum": "over", "maximum": "to"}
-    numeric = "".join(f" {word} {field[key]:g}" for key, word in words.items() if key in field)
+    numeric = "".join(f" {word} {field[key]:.10g}" for key, word in words.items() if key in field)
     return f" {field['$comment']}" if "$comment" in field else numeric
 
 

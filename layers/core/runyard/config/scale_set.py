@@ -54,7 +54,7 @@ class ScaleSet(Section):
     """`min_runners` by time of day."""
     paused: bool = False
     """Whether it takes no new jobs. Running jobs finish."""
-    priority: int = 0
+    priority: int = Field(default=0, ge=-1_000_000, le=1_000_000)
     """Who gets the room when there is not enough; higher wins."""
     placement: Literal["spread", "pack"] = "spread"
     """`spread` shares runners among providers by weight. `pack` fills the heaviest first."""

@@ -26,7 +26,7 @@ class Workspaces(Section):
     """How often a running workspace's disk is uploaded, and so the most that a lost host can cost."""
     suspend_after: Annotated[Duration, between("30s", "365d")] = written("30m")
     """How long a workspace runs with nobody connected and nothing to do before it suspends itself."""
-    rehome_after_seconds: int | None = Field(default=None, ge=180)
+    rehome_after_seconds: int | None = Field(default=None, ge=180, le=365 * 86_400)
     """How long a host is silent before its workspaces are moved without asking. Unset: never."""
     rehome_max_unpublished_bytes: Size = written("0B")
     """The most that such a move may lose, by the host's last report."""
