@@ -14,7 +14,7 @@ from runyard.hosting.inbox import Inbox
 from runyard.hosting.proof import admit
 from runyard.hosting.volumes import Volumes
 from runyard.protocol.joining import PROOF_HEADER
-from runyard.protocol.messages import FROM_HOST
+from runyard.protocol.messages import FROM_HOST, MAX_MESSAGE_BYTES, FromHost
 from runyard.protocol.storage import Access
 from runyard_functions.environment import client, logger, setting
 from runyard_functions.runtime import config, run, store, wake_reconcile
@@ -30,14 +30,20 @@ def handler(event: dict[str, Any], context: LambdaContext) -> dict[str, int]:
         if request.request_context.event_type == "CONNECT":
             run(admit(store(), config().name, request.headers.get(PROOF_HEADER, ""), connection, time.time()))
         else:
-            run(_inbox().receive(FROM_HOST.validate_json(request.body or ""), connection))
+            run(_inbox().receive(_message(request.body or ""), connection))
     except Refused as refusal:
         logger.warning("Refused a host", reason=str(refusal), connection=connection)
         return {"statusCode": refusal.status}
-    except ValidationError as error:
-        logger.warning("Ignored a malformed message", fault=error.errors()[0]["type"], connection=connection)
-        return {"statusCode": 400}
     return {"statusCode": 200}
+
+
+def _message(body: str) -> FromHost:
+    if len(body) > MAX_MESSAGE_BYTES:
+        raise Refused(413, f"its message is over {MAX_MESSAGE_BYTES} bytes")
+    try:
+        return FROM_HOST.validate_json(body)
+    except ValidationError as error:
+        raise Refused(400, f"its message is malformed: {error.errors()[0]['type']}") from None
 
 
 def _inbox() -> Inbox:

@@ -6,6 +6,7 @@ import re
 import socket
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from pydantic import ValidationError
 
 from runyard.protocol import joining
 from runyard_host.settings import Settings
@@ -44,6 +45,10 @@ class Identity:
                 async with self._outside.http() as http:
                     reply = await http.post(self._settings.join_url, content=await asyncio.to_thread(self._request))
             except Exception as error:
+                if isinstance(error, ValidationError) and not self._settings.instance_id:
+                    raise JoinRefused(
+                        "the token or the installation's name is malformed; copy the line again"
+                    ) from None
                 logger.warning("Could not join: %r", error)
             else:
                 # 409 follows a join whose reply was lost. Had another key joined, connecting would fail.

@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runyard.gateway import ApiGateway
@@ -12,6 +12,7 @@ from runyard.records import Link, MachineNotes, Runner, Volume
 from runyard.records.fleet import Stay
 from runyard.room import Room
 from runyard_functions import environment, hosts
+from tests.bad_input import VALUES, seeded
 from tests.functions.deployed import context, sample
 
 NOW = 1_799_064_000
@@ -121,6 +122,47 @@ def test_a_host_cannot_speak_for_another(site, answers):
     assert [answer.access for answer in answers] == [None] * 3
 
 
+def test_a_host_can_neither_read_nor_publish_a_disk_that_another_holds(site, answers):
+    connect()
+    theirs = site.put(Volume(key="desk", of="workspace", holder="other"))
+
+    say({"type": "access", "name": "desk", "epoch": theirs.epoch})
+    say({"type": "publish", "name": "desk", "epoch": theirs.epoch, "commit": commit()})
+
+    assert ([(answer.fenced, answer.access) for answer in answers], site.all(Volume)) == ([(True, None)] * 2, [theirs])
+
+
+def test_a_job_that_has_its_hosts_key_gets_nothing_from_the_bucket_even_for_its_own_runner(site, answers):
+    site.put(site.all(Link)[0].but(confined=False))
+    connect()
+    give_runner(site, "mine", HOST)
+
+    say({"type": "access", "name": "mine", "epoch": 1})
+    say({"type": "publish", "name": "mine", "epoch": 1, "commit": commit()})
+
+    assert ([answer.access for answer in answers], site.all(Volume)) == ([None] * 2, [])
+
+
+@pytest.mark.parametrize(
+    "poison",
+    [
+        "",
+        "hush",
+        '["hush"]',
+        '{"type": "hush"}',
+        json.dumps({"type": "fetch", "host": HOST, "serial": "hush", "key": "hush" * 100}),
+        json.dumps({"type": "notes", "host": HOST, "serial": 1, "name": "m", "notes": {"console": "hush\ud800"}}),
+    ],
+)
+def test_a_poisoned_message_is_dropped_unquoted_and_the_next_is_taken(site, answers, caplog, poison):
+    connect()
+
+    assert hosts.handler(sample("hosts-report") | {"body": poison}, context()) == {"statusCode": 400}
+    assert (say(), len(answers)) == (200, 1)
+    told = str([vars(record) for record in caplog.records])
+    assert "malformed" in told and "hush" not in told
+
+
 def test_notes_about_its_own_machine_are_kept_for_a_week(site, answers):
     connect()
     give_runner(site, "mine", HOST)
@@ -185,14 +227,7 @@ def test_a_commit_stands_against_a_late_one_and_a_memory_image_is_its_epochs_las
     assert site.all(Volume)[0].head.names == {"1/a", "1/m"}
 
 
-VALUES = st.recursive(
-    st.none() | st.integers() | st.floats() | st.text(max_size=8),
-    lambda inner: st.lists(inner, max_size=3),
-    max_leaves=5,
-)
-
-
-@settings(derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(seeded, max_examples=40)
 @given(st.sampled_from(["usable", "machines", "state", "deadline", "offers", "disk_used_percent"]), VALUES)
 def test_no_report_leaves_an_item_that_the_planner_cannot_read(site, answers, key, value):
     connect()

@@ -85,6 +85,22 @@ def test_a_join_under_anything_else_is_refused_and_changes_nothing(site, member,
     assert reason in message
 
 
+@pytest.mark.parametrize("isolation", ["vm", "instance"])
+def test_only_a_host_whose_jobs_run_in_guests_counts_as_confining_them(site, member, isolation):
+    site.configure(providers=[{"name": "default", "isolation": isolation}])
+
+    post(member.request())
+
+    assert [link.confined for link in site.all(Link)] == [isolation == "vm"]
+
+
+def test_a_revoked_member_cannot_join_again_with_a_new_key(site, member):
+    post(member.request())
+    revoked = site.put(site.all(Link)[0].but(revoked_by="ann"))
+
+    assert (post(member.request(key="cd" * 32))[0], site.all(Link)) == (409, [revoked])
+
+
 def test_an_old_signature_is_refused(site, member, monkeypatch):
     request, later = member.request(), time.time() + 301
     monkeypatch.setattr(join, "time", SimpleNamespace(time=lambda: later))
@@ -97,6 +113,7 @@ def test_an_old_signature_is_refused(site, member, monkeypatch):
     [
         lambda text: text.replace(";x-runyard-join", ""),
         lambda text: text.replace("/sts/", "/iam/"),
+        lambda text: text.replace("/20", "/\N{ARABIC-INDIC DIGIT TWO}0", 1),
         lambda text: text.replace(", Signature", ", SignedHeaders=host, Signature"),
         lambda text: text.replace('"security_token":"', '"security_token":"a\\r\\nHost: '),
     ],

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from runyard.config.units import MIB
 from runyard_host.storage.errors import Damaged
+from runyard_host.storage.manifests import MAX_SIZE
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -19,6 +20,8 @@ LEVEL = 1
 
 _HEADER = struct.Struct(">QII")
 """Where the extent lies, its length, and the length of the zstd frame that follows. Zeros have none."""
+_SMALL_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: EXTENT_BYTES.bit_length()}
+"""A frame could otherwise ask for 128 MiB."""
 
 
 class Extent(NamedTuple):
@@ -40,11 +43,18 @@ def unpack(part: bytes) -> Iterator[Extent]:
         while rest:
             at, length, stored = _HEADER.unpack_from(rest)
             body, rest = rest[_HEADER.size : _HEADER.size + stored], rest[_HEADER.size + stored :]
-            if not 0 < length <= EXTENT_BYTES:
-                raise Damaged(f"a frame claims {length} bytes")
-            data = zstd.ZstdDecompressor().decompress(body, length + 1) if stored else None
-            if data is not None and len(data) != length:
-                raise Damaged("a frame is not as long as it claims")
-            yield Extent(at, length, data)
+            if not 0 < length <= min(EXTENT_BYTES, MAX_SIZE - at):
+                raise Damaged(f"a frame claims {length} bytes at {at}")
+            if len(body) < stored:
+                raise Damaged("a frame is cut short")
+            yield Extent(at, length, _inflate(body, length) if stored else None)
     except (struct.error, zstd.ZstdError) as error:
         raise Damaged(f"a frame cannot be read: {error}") from None
+
+
+def _inflate(body: memoryview, length: int) -> bytes:
+    inflater = zstd.ZstdDecompressor(options=_SMALL_WINDOW)
+    data = inflater.decompress(body, length + 1)
+    if len(data) != length or not inflater.eof or inflater.unused_data:
+        raise Damaged("a frame is not as long as it claims")
+    return data

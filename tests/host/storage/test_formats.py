@@ -3,6 +3,8 @@ import struct
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from runyard.config.units import GIB, MIB
 from runyard.protocol.storage import Commit
@@ -10,6 +12,7 @@ from runyard_host.storage import frames
 from runyard_host.storage.errors import Damaged, StorageError
 from runyard_host.storage.frames import Extent
 from runyard_host.storage.manifests import MAX_LAYERS, DiskManifest, MemoryManifest
+from tests.bad_input import seeded, spliced, spoilt
 
 SAMPLES = Path(__file__).with_name("samples")
 """What earlier releases stored. A sample is never changed; a new format adds one."""
@@ -68,9 +71,52 @@ def test_a_manifest_past_a_limit_is_refused(change):
         struct.pack(">QII", 0, 4, 4) + b"junk",
         frames.pack(Extent(0, 10, bytes(50 * MIB))),
         frames.pack(Extent(0, 10, b"few")),
+        frames.pack(Extent(0, 3, b"few"))[:-1],
     ],
-    ids=["no header", "too long", "not zstd", "unpacks to more", "unpacks to less"],
+    ids=["no header", "too long", "not zstd", "unpacks to more", "unpacks to less", "cut short"],
 )
 def test_a_frame_that_is_not_what_it_claims_is_refused(part):
     with pytest.raises(Damaged):
         list(frames.unpack(part))
+
+
+MANIFESTS = {each["kind"]: each for path in SAMPLES.glob("*/*/manifest-*") if (each := json.loads(path.read_bytes()))}
+
+
+@pytest.mark.parametrize(("kind", "name"), [(DiskManifest, "disk"), (MemoryManifest, "memory")])
+@seeded
+@given(data=st.data())
+def test_any_manifest_is_refused_or_is_stored_again_as_it_was_read(kind, name, data):
+    try:
+        manifest = kind.parse(data.draw(spoilt(MANIFESTS[name])))
+    except StorageError:
+        return
+    assert kind.parse(manifest.model_dump_json().encode()) == manifest
+
+
+PLACES = st.integers(0, 1 << 45)
+EXTENTS = st.builds(Extent, PLACES, st.integers(1, MIB), st.none()) | st.builds(
+    lambda at, data, times: Extent(at, len(data) * times, data * times),
+    PLACES,
+    st.binary(min_size=1, max_size=16),
+    st.sampled_from([1, 100, MIB // 16]),
+)
+PART = frames.pack(Extent(7, 400, b"data" * 100)) + frames.pack(Extent(MIB, 9, None)) + frames.pack(Extent(0, 1, b"x"))
+
+
+@seeded
+@given(st.lists(EXTENTS, max_size=4))
+def test_any_extents_are_unpacked_as_they_were_packed(extents):
+    assert list(frames.unpack(b"".join(map(frames.pack, extents)))) == extents
+
+
+@seeded
+@given(spliced(PART) | st.binary())
+def test_any_part_is_damaged_or_holds_extents_as_long_as_they_claim(part):
+    try:
+        extents = list(frames.unpack(part))
+    except Damaged:
+        return
+    for at, length, data in extents:
+        assert 0 < length <= frames.EXTENT_BYTES and at + length <= 1 << 46
+        assert data is None or len(data) == length

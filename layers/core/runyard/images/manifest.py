@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from runyard.protocol.messages import Digest
+from runyard.protocol.base import Digest
 from runyard.records.catalog import BUNDLE, ImageBuild
 
 MANIFEST = "manifest.json"
 RECEIPTS = "receipts/"
 MAX_CHUNK = 16 << 20
+MAX_FILE = 1 << 44
+"""The largest disk that a guest can have."""
 
 SYSTEM = "system.tar"
 """An image's files before the Actions runner is added. Only later builds read it."""
@@ -19,21 +21,21 @@ Folder = Literal["images", "bundles"]
 
 
 class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Chunk(_Stored):
     """One Zstandard frame. A file's frames lie end to end in its object."""
 
-    at: int = Field(ge=0)
+    at: int = Field(ge=0, lt=MAX_FILE)
     """Where its content goes in the file. What no chunk covers is zeros."""
     length: int = Field(gt=0, le=2 * MAX_CHUNK)
     sha256: Digest
 
 
 class PackedFile(_Stored):
-    size: int = Field(ge=0)
-    chunks: list[Chunk]
+    size: int = Field(ge=0, le=MAX_FILE)
+    chunks: list[Chunk] = Field(fail_fast=True)
 
 
 class Manifest(_Stored):

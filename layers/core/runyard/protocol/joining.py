@@ -17,7 +17,7 @@ BINDING_HEADER = "x-runyard-join"
 PROOF_HEADER = "x-runyard-proof"
 
 _AUTHORIZATION = (
-    r"^AWS4-HMAC-SHA256 Credential=[A-Za-z0-9]{1,128}/\d{8}/[a-z0-9-]{1,32}/sts/aws4_request, "
+    r"^AWS4-HMAC-SHA256 Credential=[A-Za-z0-9]{1,128}/[0-9]{8}/[a-z0-9-]{1,32}/sts/aws4_request, "
     rf"SignedHeaders=content-type;host;x-amz-date;x-amz-security-token;{BINDING_HEADER}, Signature=[0-9a-f]{{64}}$"
 )
 

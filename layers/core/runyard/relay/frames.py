@@ -76,8 +76,10 @@ class Envelope:
     @classmethod
     def open(cls, text: str | bytes, key: str, side: Side) -> Self:
         """`side` is the one that it must come from."""
+        if len(text) > MAX_TEXT:
+            raise Malformed(f"over {MAX_TEXT} characters")
         try:
-            data = base64.b64decode(text[:MAX_TEXT], validate=True)
+            data = base64.b64decode(text, validate=True)
             signature, body = data[:_SIGNATURE_BYTES], data[_SIGNATURE_BYTES:]
             if not hmac.compare_digest(signature, _signature(key, side, body)):
                 raise Malformed("a wrong signature")
