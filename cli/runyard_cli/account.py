@@ -2,14 +2,11 @@
 
 from typing import Any, Self
 
-from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from runyard_cli.connection import explained, open_session, stack_of
+from runyard_cli.connection import BRISK, explained, open_session, stack_of
 from runyard_cli.errors import Failure
 from runyard_cli.target import Target
-
-_BRISK = Config(connect_timeout=10, read_timeout=20, retries={"mode": "standard"})
 
 
 def is_missing(error: ClientError) -> bool:
@@ -24,7 +21,7 @@ class Account:
 
     def client(self, service: str) -> Any:
         if service not in self._clients:
-            self._clients[service] = self._session.create_client(service, self.region, config=_BRISK)
+            self._clients[service] = self._session.create_client(service, self.region, config=BRISK)
         return self._clients[service]
 
     def signed_in(self) -> Self:

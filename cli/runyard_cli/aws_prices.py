@@ -9,11 +9,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from botocore import exceptions as aws
-from botocore.config import Config
+from botocore.parsers import ResponseParserError
 from botocore.session import Session
 
 from runyard import prices
 from runyard.records import HostLife
+from runyard_cli.connection import BRISK
 
 PRICE_LIST_REGION = "us-east-1"
 """The Price List API answers there for every region."""
@@ -25,7 +26,6 @@ _PLAIN_LINUX = {
     "capacitystatus": "Used",
     "marketoption": "OnDemand",
 }
-_BRISK = Config(connect_timeout=5, read_timeout=20, retries={"mode": "standard"})
 
 
 class Prices:
@@ -48,19 +48,19 @@ class Prices:
                 work()
             except aws.ClientError as error:
                 self._refusals.append(f"{call} was refused ({error.response['Error'].get('Code')})")
-            except aws.BotoCoreError as error:
+            except (aws.BotoCoreError, ResponseParserError) as error:
                 self._refusals.append(f"{call} failed ({type(error).__name__})")
 
         if spot:
             attempt(
                 "ec2:DescribeSpotPriceHistory",
-                lambda: self._fetch_spot(session.create_client("ec2", region, config=_BRISK), spot, since, until),
+                lambda: self._fetch_spot(session.create_client("ec2", region, config=BRISK), spot, since, until),
             )
         if on_demand:
             attempt(
                 "pricing:GetProducts",
                 lambda: self._fetch_on_demand(
-                    session.create_client("pricing", PRICE_LIST_REGION, config=_BRISK), on_demand, region
+                    session.create_client("pricing", PRICE_LIST_REGION, config=BRISK), on_demand, region
                 ),
             )
 

@@ -16,6 +16,7 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import Credentials
+from botocore.parsers import ResponseParserError
 from botocore.utils import percent_encode_sequence
 
 from runyard.keys import stack_parameter
@@ -27,8 +28,10 @@ if TYPE_CHECKING:
 
 URL_OVERRIDE = "RUNYARD_API_URL"
 RETRY_PAUSES = (0.3, 1.0, 3.0)
+BRISK = Config(connect_timeout=10, read_timeout=20, retries={"mode": "standard"})
 _TIMEOUT = httpx.Timeout(35, connect=10)
 """The gateway gives up after 30 s."""
+NOT_AWS = "something other than AWS answered; check any proxy, and run this again"
 _SIGN_IN = "sign in (as with `aws sso login`), or choose a profile with --profile"
 
 
@@ -98,6 +101,8 @@ def explained() -> Iterator[None]:
         raise BadInput(f"{error} Name one like us-east-1") from None
     except (aws.ConnectionError, aws.HTTPClientError) as error:
         raise Failure(f"{error}; check the region, the network and any proxy") from None
+    except ResponseParserError:
+        raise Failure(NOT_AWS) from None
     except (aws.BotoCoreError, aws.ClientError) as error:
         raise Failure(f"{error}; {_SIGN_IN}") from None
 
@@ -148,8 +153,7 @@ def usual_region(session: botocore.session.Session) -> str | None:
 
 def stack_of(session: botocore.session.Session, installation: str, region: str) -> dict[str, Any] | None:
     """The stack of that name, or the one that the installation's parameter names."""
-    brisk = Config(connect_timeout=10, read_timeout=20, retries={"mode": "standard"})
-    stacks: Any = session.create_client("cloudformation", region, config=brisk)
+    stacks: Any = session.create_client("cloudformation", region, config=BRISK)
     codes = []
 
     def describe(name: str) -> dict[str, Any] | None:
@@ -163,7 +167,7 @@ def stack_of(session: botocore.session.Session, installation: str, region: str) 
 
     stack = describe(installation)
     if not stack or "ApiUrl" not in outputs_of(stack):
-        parameters: Any = session.create_client("ssm", region, config=brisk)
+        parameters: Any = session.create_client("ssm", region, config=BRISK)
         with suppress(aws.ClientError):
             stack = describe(parameters.get_parameter(Name=stack_parameter(installation))["Parameter"]["Value"])
     if not stack and codes[-1].startswith("AccessDenied"):

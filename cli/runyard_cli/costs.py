@@ -78,7 +78,6 @@ def costs(
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
-    """Show what hosts cost, by repository, workflow and scale set, beside GitHub's own runners."""
     if as_json and as_csv:
         raise BadInput("--json and --csv cannot be combined; choose one")
     start, end = times.since(since), times.moment("--until", until)
@@ -190,17 +189,13 @@ def _print_tables(report: Report, most: int | None) -> None:
 
 
 def _print_rows(title: str, rows: list[Row]) -> None:
-    def money(heading: str, field: str, spare: int = 0) -> Column[Row]:
-        width = max(len(heading), *(len(_dollars(getattr(row, field))) for row in rows))
-        return Column(heading.rjust(width), lambda row: _dollars(getattr(row, field)).rjust(width), spare)
-
     columns: list[Column[Row]] = [
         Column(title.upper(), lambda row: row.name, prose=True),
         Column("JOBS", lambda row: row.jobs, 1),
         Column("MINUTES", lambda row: round(row.minutes), 2),
-        money("COST", "usd"),
-        money("WITH IDLE", "usd_with_idle"),
-        money("ON GITHUB", "github_hosted_usd"),
+        Column("COST", lambda row: _dollars(row.usd), figure=True),
+        Column("WITH IDLE", lambda row: _dollars(row.usd_with_idle), figure=True),
+        Column("ON GITHUB", lambda row: _dollars(row.github_hosted_usd), figure=True),
     ]
     output.table(rows, columns)
 

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
+
+from runyard_cli.errors import BadInput, Failure
 
 if TYPE_CHECKING:
     from runyard_local.demo.run import Summary, Webhooks
@@ -28,13 +31,10 @@ def demo(
         bool, typer.Option("--reclaim", help="Take the spot host away under its jobs, which then move. Needs --vm.")
     ] = False,
 ) -> None:
-    """Run jobs on a local copy of the stack, with stand-ins for AWS and GitHub."""
     if reclaim and (trace or not vm):
         raise typer.BadParameter(
             "it moves guests with jobs of its own; add --vm, and no --trace", param_hint="--reclaim"
         )
-
-    from rich.console import Console
 
     from runyard_local.demo import workload
     from runyard_local.trace import TraceError, read_trace
@@ -43,8 +43,7 @@ def demo(
     try:
         history = read_trace(trace)[:jobs] if trace else None
     except TraceError as error:
-        typer.echo(error, err=True)
-        raise typer.Exit(2) from None
+        raise BadInput(str(error)) from None
     if history:
         arrivals, speed = workload.replay(history)
         progress.out(f"Replaying {len(arrivals)} jobs at {speed:,.0f} times their speed.", highlight=False)
@@ -60,8 +59,7 @@ def demo(
         with exit_on_sigterm(), View(progress) as view:
             summary, logs = run(arrivals, view, webhooks=webhooks, vm=vm, reclaim=reclaim)
     except (LocalStackError, TimeoutError) as error:
-        typer.echo(error, err=True)
-        raise typer.Exit(1) from None
+        raise Failure(*str(error).splitlines()) from None
     if not summary.clean:
         typer.echo(logs, err=True)
     typer.echo(json.dumps(dataclasses.asdict(summary)) if as_json else _in_words(summary))

@@ -1,9 +1,16 @@
 """Where the `runyard` script starts. It imports only the standard library, so that it can say what is missing."""
 
+import atexit
+import gc
 import sys
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main() -> None:
+    # Most of a command's time is imports, which make many objects and no garbage. Nor is any worth finding at exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         from runyard_cli.main import app
 

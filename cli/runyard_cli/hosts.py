@@ -1,6 +1,5 @@
 """`runyard hosts`."""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -8,14 +7,14 @@ import typer
 from runyard.config.units import format_duration
 from runyard.operating.requests import MAX_TOKEN_SECONDS, MIN_TOKEN_SECONDS
 from runyard.operating.views import HostDetail, HostView, Install, NewToken, Outcome
-from runyard_cli import output, runners, times, waiting, workspaces
+from runyard_cli import output, runners, times, tokens, waiting, workspaces
 from runyard_cli.client import Api
 from runyard_cli.errors import BadInput, Failure
 from runyard_cli.options import HostName, Json, OfProvider, Timeout, Wait
 from runyard_cli.output import Column
 from runyard_cli.target import remote
 
-app = typer.Typer(help="The machines that run the agent.", no_args_is_help=True)
+app = typer.Typer()
 token_app = typer.Typer(help="Tokens with which your own machines join.", no_args_is_help=True)
 app.add_typer(token_app, name="token")
 
@@ -43,11 +42,7 @@ def _percent(value: int | None) -> str | None:
 @remote
 def list_(api: Api, provider: OfProvider = None, as_json: Json = False) -> None:
     """List the hosts."""
-    hosts = api.all("hosts", HostView, provider=provider)
-    if as_json:
-        output.document({"hosts": hosts})
-    else:
-        output.table(hosts, _COLUMNS, empty="No hosts.")
+    output.listing("hosts", api.all("hosts", HostView, provider=provider), _COLUMNS, as_json)
 
 
 @app.command()
@@ -171,9 +166,9 @@ def create(
 @remote
 def install(api: Api, as_json: Json = False) -> None:
     """Print a fresh install line for a token, which is read from standard input."""
-    token = typer.prompt("Token", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline(200)
+    token = tokens.from_input()
     try:
-        line = api.post("administer/tokens/install", Install, token=token.strip())
+        line = api.post("administer/tokens/install", Install, token=token)
     except BadInput:
         raise BadInput("that is not a token; give it as `runyard hosts token create` showed it") from None
     if as_json:

@@ -12,7 +12,7 @@ from runyard_cli.options import DEFAULT_FILE, File, Json
 from runyard_cli.output import Column
 from runyard_cli.target import Target, remote
 
-app = typer.Typer(help="Guest images, and the bundle of programs for hosts.", no_args_is_help=True)
+app = typer.Typer()
 
 _COLUMNS: list[Column[BuildView]] = [
     Column("NAME", lambda each: each.name),

@@ -3,7 +3,6 @@
 The address has the job's REST id, which scale sets are never told, so GitHub is asked once, with the caller's token.
 """
 
-import os
 import re
 import time
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from runyard.config.github import Scope
+from runyard_cli import tokens
 from runyard_cli.errors import BadInput, Failure
 
 _RUN = re.compile(
@@ -66,7 +66,7 @@ class JobLink:
         from runyard.github.errors import GitHubError
         from runyard.github.transport import Transport
 
-        token = (os.environ.get("GH_TOKEN") or os.environ.get("GITHUB_TOKEN") or "").strip()
+        token = tokens.for_github()
         url = f"{self.repository.api}/{self.repository.path}/actions/jobs/{self.job_id}"
 
         async def ask() -> bytes:

@@ -11,7 +11,7 @@ from runyard_cli import local_address, output
 from runyard_cli.errors import BadInput, Failure
 from runyard_cli.options import Json, read_config
 
-app = typer.Typer(help="A whole installation on this machine, with stand-ins for AWS and GitHub.", no_args_is_help=True)
+app = typer.Typer()
 
 _SAMPLE: dict[str, Any] = {
     "providers": [{"name": "spot", "host_idle_minutes": 1}],

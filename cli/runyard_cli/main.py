@@ -1,40 +1,89 @@
-"""The `runyard` command."""
+"""The `runyard` command. A subcommand's module is imported only to run it, so `--help` loads none of them."""
 
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+from typer.main import get_group
 
-from runyard_cli import (
-    costs,
-    demo,
-    doctor,
-    export,
-    github,
-    history,
-    hosts,
-    image,
-    init,
-    local,
-    offline,
-    output,
-    providers,
-    runners,
-    scale_sets,
-    simulate,
-    status,
-    why,
-    workspaces,
-)
 from runyard_cli.errors import Failure
 from runyard_cli.target import leading
 
+_PANELS = {
+    "Set it up": [
+        ("init", "init:init", "Write a runyard.yaml and a CDK app, ready for `cdk deploy`."),
+        ("doctor", "doctor:doctor", "Check the AWS account, the stack and GitHub for whatever would stop a job."),
+        ("synth", "synth:synth", "Run a CDK app with Runyard's own Python, as `cdk` does, into cdk.out."),
+        ("github", "github:app", "The installation's access to GitHub."),
+    ],
+    "Check a configuration": [
+        ("validate", "offline:validate", "Check the configuration."),
+        ("config", "offline:config", "Print the configuration with its defaults filled in."),
+        ("plan", "offline:plan", "Show the runners and hosts that an empty fleet would ask for."),
+        ("schema", "offline:schema", "Print the configuration's JSON Schema, for editors."),
+    ],
+    "Operate an installation": [
+        ("status", "status:status", "Show the installation, why jobs wait, and anything that is wrong."),
+        ("why", "why:why", "Tell one job's story: what it waited for, where it ran, and how it ended."),
+        ("costs", "costs:costs", "Show what hosts cost, by repository, workflow and scale set, beside GitHub's price."),
+        ("events", "events:events", "Show what has happened and why, oldest first."),
+        ("reconcile", "status:reconcile", "Make a pass now."),
+        ("scale-sets", "scale_sets:app", "What workflows name in runs-on."),
+        ("providers", "providers:app", "The pools of hosts."),
+        ("runners", "runners:app", "The machines that each run one job."),
+        ("hosts", "hosts:app", "The machines that run the agent."),
+        ("image", "image:app", "Guest images, and the bundle of programs for hosts."),
+        ("jobs", "jobs:app", "The jobs that have run."),
+    ],
+    "Work in a machine of your own": [("workspace", "workspaces:app", "People's long-lived machines.")],
+    "Try it on this machine": [
+        ("demo", "demo:demo", "Run jobs on a local copy of the stack, with stand-ins for AWS and GitHub."),
+        ("simulate", "simulate:simulate", "Replay past jobs, and compare cost and wait with other ways to run them."),
+        ("history", "history:app", "A repository's past jobs, for `simulate`."),
+        ("local", "local:app", "A whole installation on this machine, with stand-ins for AWS and GitHub."),
+    ],
+}
+"""Each command's name, its function or group in this package, and its help."""
+COMMANDS = {name: (source, summary) for rows in _PANELS.values() for name, source, summary in rows}
+
+
+def load(name: str) -> Any:
+    source, summary = COMMANDS[name]
+    module, _, attribute = source.partition(":")
+    found, holder = getattr(import_module(f"runyard_cli.{module}"), attribute), typer.Typer()
+    if isinstance(found, typer.Typer):
+        holder.add_typer(found, name=name, help=summary, no_args_is_help=True)
+    else:
+        holder.command(name, help=summary)(found)
+    return get_group(holder).commands[name]
+
+
+def _with_bare_flags(command: Any, ctx: Any) -> Any:
+    """Typer's help would show `<bool>` after each flag, as if it took a value."""
+    for parameter in command.get_params(ctx):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for inner in getattr(command, "commands", {}).values():
+        _with_bare_flags(inner, ctx)
+    return command
+
 
 class _Runyard(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _with_bare_flags(self, ctx)
+        super().format_help(ctx, formatter)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, name and _with_bare_flags(load(name), ctx), rest
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
         except Failure as failure:
+            from runyard_cli import output
+
             for line in failure.args:
                 output.note(line, "red")
             raise typer.Exit(failure.exit_code) from None
@@ -47,35 +96,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-
-_SET_UP = "Set it up"
-for _step in (init.init, doctor.doctor, init.synth):
-    app.command(rich_help_panel=_SET_UP)(_step)
-app.add_typer(github.app, name="github", rich_help_panel=_SET_UP)
-
-_OFFLINE, _OPERATE, _TRY = "Check a configuration", "Operate an installation", "Try it on this machine"
-for _command in (offline.validate, offline.config, offline.plan, offline.schema):
-    app.command(rich_help_panel=_OFFLINE)(_command)
-for _remote in (status.status, why.why, costs.costs, history.events, status.reconcile):
-    app.command(rich_help_panel=_OPERATE)(_remote)
-app.add_typer(scale_sets.app, name="scale-sets", rich_help_panel=_OPERATE)
-app.add_typer(providers.app, name="providers", rich_help_panel=_OPERATE)
-app.add_typer(runners.app, name="runners", rich_help_panel=_OPERATE)
-app.add_typer(workspaces.app, name="workspace", rich_help_panel="Work in a machine of your own")
-app.add_typer(hosts.app, name="hosts", rich_help_panel=_OPERATE)
-app.add_typer(image.app, name="image", rich_help_panel=_OPERATE)
-app.add_typer(history.jobs_app, name="jobs", rich_help_panel=_OPERATE)
-app.command(rich_help_panel=_TRY)(demo.demo)
-app.command(rich_help_panel=_TRY)(simulate.simulate)
-app.add_typer(export.app, name="history", rich_help_panel=_TRY)
-app.add_typer(local.app, name="local", rich_help_panel=_TRY)
+for _panel, _rows in _PANELS.items():
+    for _name, _, _summary in _rows:
+        # Only for the help and for completion: `resolve_command` puts the real one in its place.
+        app.command(_name, help=_summary, rich_help_panel=_panel)(lambda: None)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
         from runyard.stamp import current_build
 
-        output.say(f"runyard {current_build()}")
+        typer.echo(f"runyard {current_build()}")
         raise typer.Exit
 
 
@@ -87,7 +118,3 @@ def _runyard(
     ] = False,
 ) -> None:
     """GitHub Actions runners on spot hosts in your own AWS account."""
-
-
-def main() -> None:
-    app()

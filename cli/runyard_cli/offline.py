@@ -17,7 +17,6 @@ _Row = dict[str, Any]
 
 
 def validate(file: File = DEFAULT_FILE, as_json: Json = False) -> None:
-    """Check the configuration."""
     from runyard_host.images.recipes import ScriptError, read_recipes
 
     try:
@@ -38,13 +37,11 @@ def validate(file: File = DEFAULT_FILE, as_json: Json = False) -> None:
 
 
 def config(file: File = DEFAULT_FILE, as_json: Json = False) -> None:
-    """Print the configuration with its defaults filled in."""
     loaded = read_config(file)
     typer.echo(loaded.model_dump_json(indent=2).encode() if as_json else dump(loaded).rstrip("\n").encode())
 
 
 def schema() -> None:
-    """Print the configuration's JSON Schema, for editors."""
     from runyard.config.schema import editor_schema
 
     output.document(editor_schema())
@@ -63,7 +60,6 @@ def plan(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the runners and hosts that an empty fleet would ask for."""
     from runyard.planning.preview import preview
 
     loaded, now = read_config(file), times.moment("--at", at, "UTC")

@@ -2,31 +2,34 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runyard.config import Config
-from runyard.config.file import ConfigError, load
 from runyard_cli.errors import BadInput
+
+if TYPE_CHECKING:
+    from runyard.config import Config
 
 DEFAULT_FILE = Path("runyard.yaml")
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> "Config":
+    from runyard.config.file import ConfigError, load
+
     try:
         return load(path)
     except ConfigError as error:
         raise BadInput(*error.faults) from None
 
 
-def _from_file(names: Callable[[Config], Iterable[str]]) -> Callable[[typer.Context, str], list[str]]:
+def _from_file(names: Callable[["Config"], Iterable[str]]) -> Callable[[typer.Context, str], list[str]]:
     """Completes from the configuration, so that a key press never waits for AWS."""
 
     def complete(ctx: typer.Context, incomplete: str) -> list[str]:
         try:
-            config = load(Path(ctx.params.get("file") or DEFAULT_FILE))
-        except ConfigError:
+            config = read_config(Path(ctx.params.get("file") or DEFAULT_FILE))
+        except BadInput:
             return []
         return [name for name in dict.fromkeys(names(config)) if name.startswith(incomplete)]
 

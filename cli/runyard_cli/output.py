@@ -6,21 +6,22 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic_core import to_jsonable_python
-from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
+from rich.segment import Segment
+from rich.style import Style
 from rich.text import Text
 
-from runyard.operating.views import Asked
+from runyard_cli import grid
+
+if TYPE_CHECKING:
+    from runyard.operating.views import Asked
 
 T = TypeVar("T")
 
 _UNBOUNDED = 100_000
-_GAP = 2
-_LEAST_PROSE = 24
 _COLOURS = {
     "green": "running listening ok active idle succeeded current",
     "cyan": "waiting_for_a_host stopping suspending busy starting booting preparing ordered building",
@@ -61,12 +62,14 @@ def document(value: Any, *, indent: int | None = 2) -> None:
     print(json.dumps(to_jsonable_python(value), indent=indent), flush=True)
 
 
-def state(word: str) -> Text:
-    return Text(plain(word), _STYLES.get(word, ""))
+def cell(value: object, style: str = "") -> Segment:
+    if isinstance(value, Segment):
+        return value
+    return Segment("-" if value is None or value == "" else plain(value), Style.parse(style) if style else None)
 
 
-def _cell(value: object) -> Text:
-    return value if isinstance(value, Text) else Text("-" if value is None or value == "" else plain(value))
+def state(word: str) -> Segment:
+    return cell(word, _STYLES.get(word, ""))
 
 
 @dataclass(frozen=True)
@@ -77,45 +80,42 @@ class Column(Generic[T]):
     """In a narrow terminal, the columns with the highest go first. 0 always stays."""
     prose: bool = False
     """Whether it may wrap. Names never do, so that they can be copied."""
+    figure: bool = False
+    """Whether it is set flush right, as a column of integers always is."""
 
 
 def table(rows: Sequence[T], columns: Sequence[Column[T]], *, empty: str = "") -> None:
     if not rows:
         note(empty)
         return
-    out = console()
-    values = {column: [column.value(row) for row in rows] for column in columns}
-    cells = {column: [*map(_cell, each)] for column, each in values.items()}
-    widths = {column: max(len(column.title), *(cell.cell_len for cell in each)) for column, each in cells.items()}
+    out, values = console(), {column: [column.value(row) for row in rows] for column in columns}
+    cells = {column: [cell(column.title, "bold"), *map(cell, each)] for column, each in values.items()}
+    widths = dict(zip(columns, grid.widths_of(zip(*cells.values(), strict=True)), strict=True))
     shown = list(columns)
-
-    def excess() -> int:
-        least = (min(widths[column], _LEAST_PROSE) if column.prose else widths[column] for column in shown)
-        return sum(least) + _GAP * (len(shown) - 1) - out.width
-
     for column in sorted((column for column in columns if column.spare), key=lambda column: -column.spare):
-        if excess() > 0:
+        least = [min(widths[each], grid.LEAST_PROSE) if each.prose else widths[each] for each in shown]
+        if grid.span(least) > out.width:
             shown.remove(column)
-    grid = Table(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold")
-    for column in shown:
-        numbers = any(isinstance(value, int) for value in values[column])
-        wraps = column.prose or excess() > 0
-        grid.add_column(column.title, justify="right" if numbers else "left", no_wrap=not wraps, overflow="fold")
-    for row in zip(*(cells[column] for column in shown), strict=True):
-        grid.add_row(*row)
-    _print(out, grid)
+    prose = [at for at, each in enumerate(shown) if each.prose]
+    right = [at for at, each in enumerate(shown) if each.figure or int in map(type, values[each])]
+    fit = grid.fitted([widths[each] for each in shown], out.width, prose)
+    grid.draw(out, zip(*(cells[each] for each in shown), strict=True), fit, right)
+
+
+def listing(noun: str, rows: Sequence[T], columns: Sequence[Column[T]], as_json: bool) -> None:
+    """What an `ls` prints. `noun` is plural."""
+    if as_json:
+        document({noun.replace(" ", "_"): rows})
+    else:
+        table(rows, columns, empty=f"No {noun}.")
 
 
 def facts(pairs: Mapping[str, object] | Iterable[tuple[str, object]]) -> None:
     """Names and values, less those that are None or empty."""
-    given = [(name, value) for name, value in (pairs.items() if isinstance(pairs, Mapping) else pairs)]
-    given = [(plain(name), value) for name, value in given if value is not None and value != ""]
-    grid = Table.grid(padding=(0, _GAP))
-    grid.add_column(style="bold", overflow="fold", max_width=max((cell_len(name) for name, _ in given), default=0))
-    grid.add_column(overflow="fold")
-    for name, value in given:
-        grid.add_row(Text(name), _cell(value))
-    _print(console(), grid)
+    given = pairs.items() if isinstance(pairs, Mapping) else pairs
+    rows = [(cell(name, "bold"), cell(value)) for name, value in given if value is not None and value != ""]
+    out = console()
+    grid.draw(out, rows, grid.fitted(grid.widths_of(rows), out.width, prose=[1]))
 
 
 def bullets(title: str, lines: Sequence[str]) -> None:
@@ -127,12 +127,6 @@ def bullets(title: str, lines: Sequence[str]) -> None:
 def heading(title: str) -> None:
     say()
     say(title, "bold")
-
-
-def _print(out: Console, grid: Table) -> None:
-    with out.capture() as captured:
-        out.print(grid)
-    print("\n".join(line.rstrip(" ") for line in captured.get().splitlines()), flush=True)
 
 
 def span(seconds: float) -> str:
@@ -164,7 +158,7 @@ def of(number: int, limit: int | None) -> str:
     return str(number) if limit is None else f"{number}/{limit}"
 
 
-def closed(asked: Asked | None, in_file: bool = False) -> str:
+def closed(asked: "Asked | None", in_file: bool = False) -> str:
     """Who paused, disabled or drained something."""
     causes = [f"by {asked.by}, {ago(asked.at)}"] if asked else []
     return "; ".join([*causes, "in the configuration"] if in_file else causes)

@@ -10,7 +10,7 @@ from runyard_cli.options import Json, ProviderName, Timeout, Wait
 from runyard_cli.output import Column
 from runyard_cli.target import remote
 
-app = typer.Typer(help="The pools of hosts.", no_args_is_help=True)
+app = typer.Typer()
 
 COLUMNS: list[Column[ProviderView]] = [
     Column("PROVIDER", lambda each: each.name),
@@ -35,11 +35,7 @@ _SIZES: list[Column[SizeView]] = [
 @remote
 def list_(api: Api, as_json: Json = False) -> None:
     """List the providers."""
-    providers = api.all("providers", ProviderView)
-    if as_json:
-        output.document({"providers": providers})
-    else:
-        output.table(providers, COLUMNS)
+    output.listing("providers", api.all("providers", ProviderView), COLUMNS, as_json)
 
 
 @app.command()

@@ -13,7 +13,7 @@ from runyard_cli.options import Json, OfHost, OfProvider, OfSet, RunnerName, Ssh
 from runyard_cli.output import Column
 from runyard_cli.target import remote
 
-app = typer.Typer(help="The machines that each run one job.", no_args_is_help=True)
+app = typer.Typer()
 
 
 def _doing(runner: RunnerView) -> str:
@@ -43,10 +43,7 @@ def list_(
 ) -> None:
     """List the runners, with their jobs."""
     runners = api.all("runners", RunnerView, scale_set=scale_set, provider=provider, host=host)
-    if as_json:
-        output.document({"runners": runners})
-    else:
-        output.table(runners, COLUMNS, empty="No runners.")
+    output.listing("runners", runners, COLUMNS, as_json)
 
 
 @app.command("rm")

@@ -9,7 +9,7 @@ from runyard_cli.options import Json, SetName, Timeout, Wait
 from runyard_cli.output import Column
 from runyard_cli.target import remote
 
-app = typer.Typer(help="What workflows name in runs-on.", no_args_is_help=True)
+app = typer.Typer()
 
 COLUMNS: list[Column[SetView]] = [
     Column("SCALE SET", lambda each: each.name),
@@ -43,11 +43,7 @@ _PLACEMENTS: list[Column[PlacementView]] = [
 @remote
 def list_(api: Api, as_json: Json = False) -> None:
     """List the scale sets, with those that are left over on GitHub."""
-    sets = api.all("scale-sets", SetView)
-    if as_json:
-        output.document({"scale_sets": sets})
-    else:
-        output.table(sets, COLUMNS, empty="No scale sets.")
+    output.listing("scale sets", api.all("scale-sets", SetView), COLUMNS, as_json)
 
 
 @app.command()
@@ -81,6 +77,7 @@ def inspect(api: Api, name: SetName, as_json: Json = False) -> None:
         output.table(view.windows, _WINDOWS)
         if not any(window.in_force for window in view.windows):
             output.say("No window is open, so the scale set's own min_runners is in force.")
+    output.bullets("Notes", view.notes)
     output.bullets("Problems", view.problems)
 
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from pydantic import ValidationError
-from rich.text import Text
 
 from runyard.config import Config
 from runyard.config.base import suggest
@@ -27,17 +26,17 @@ CHART_ROWS = 10
 _Row = tuple[str, dict[str, Any]]
 
 
-def _figure(key: str, form: str) -> Any:
-    return lambda row: Text("-" if row[1][key] is None else form.format(row[1][key]), justify="right")
+def _figure(title: str, key: str, form: str) -> Column[_Row]:
+    return Column(title, lambda row: None if row[1][key] is None else form.format(row[1][key]), figure=True)
 
 
 _COLUMNS: list[Column[_Row]] = [
     Column("POLICY", lambda row: row[0]),
-    Column("COST", _figure("cost_usd", "${:,.2f}")),
-    Column("WAIT P50", _figure("wait_p50_s", "{:,.0f} s")),
-    Column("MEAN", _figure("wait_mean_s", "{:,.1f} s")),
-    Column("P95", _figure("wait_p95_s", "{:,.0f} s")),
-    Column("UTILISATION", _figure("utilisation", "{:.0%}")),
+    _figure("COST", "cost_usd", "${:,.2f}"),
+    _figure("WAIT P50", "wait_p50_s", "{:,.0f} s"),
+    _figure("MEAN", "wait_mean_s", "{:,.1f} s"),
+    _figure("P95", "wait_p95_s", "{:,.0f} s"),
+    _figure("UTILISATION", "utilisation", "{:.0%}"),
     Column("JOBS LOST", lambda row: row[1]["jobs_lost"]),
     Column("INSTANCES", lambda row: row[1]["instances"], 1),
 ]
@@ -56,7 +55,6 @@ def simulate(
     policy: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this policy. Repeats.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Replay past jobs through the planner, and compare cost and wait with other ways to run them."""
     from runyard_local.simulator import POLICIES, compare, default_config
     from runyard_local.simulator.comparison import assign
 

@@ -18,7 +18,6 @@ def status(
     live: Annotated[bool, typer.Option("--watch", help="Keep showing it; with --json, one document a line.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the installation, why jobs wait, and anything that is wrong."""
     if live:
         watch(api, as_json)
         return
@@ -40,6 +39,7 @@ def status(
     output.say()
     output.table(view.providers, providers.COLUMNS)
     output.bullets("Why jobs wait", why_jobs_wait(view))
+    output.bullets("Notes", [f"{each.name}: {note}" for each in view.scale_sets for note in each.notes])
     output.bullets("Problems", view.problems)
     unread = [f"CloudWatch did not answer; see the log group /runyard/{view.installation}/api"]
     output.bullets("Alarms", unread if view.alarms is None else [f"{it.name}: {it.message}" for it in view.alarms])
@@ -47,7 +47,6 @@ def status(
 
 @remote
 def reconcile(api: Api, wait: Wait = True, timeout: Timeout = "2m", as_json: Json = False) -> None:
-    """Make a pass now."""
 
     def remaining(outcome: Outcome) -> str | None:
         began = api.read("status", Status).last_pass_at

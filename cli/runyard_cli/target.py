@@ -3,15 +3,18 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from runyard.config import Config
-from runyard_cli.client import Api
 from runyard_cli.errors import BadInput
 from runyard_cli.options import DEFAULT_FILE, read_config
+
+if TYPE_CHECKING:  # `--help` imports this module
+    from runyard.config import Config
+    from runyard_cli.client import Api
 
 _PANEL = "Installation"
 _GIVEN = "runyard.target"
@@ -34,21 +37,24 @@ class Target:
     region: Annotated[str | None, _option(metavar="NAME", help="The AWS region.")] = None
     local: Annotated[bool, _option("--local", help="The one that `runyard local up` is running.")] = False
 
+    @cached_property
+    def _config(self) -> "Config | None":
+        if self.installation or not (self.file or DEFAULT_FILE.exists()):
+            return None
+        return read_config(self.file or DEFAULT_FILE)
+
     def stack_name(self) -> str:
-        if self.installation:
-            return self.installation
-        if self.file or DEFAULT_FILE.exists():
-            return read_config(self.file or DEFAULT_FILE).name
-        return str(Config.model_fields["name"].default)
+        from runyard.config import Config
+
+        return self._config.name if self._config else self.installation or str(Config.model_fields["name"].default)
 
     def chosen_region(self) -> str | None:
         """The one asked for, or else the configuration's."""
-        if self.region or self.installation or not (self.file or DEFAULT_FILE.exists()):
-            return self.region
-        return read_config(self.file or DEFAULT_FILE).aws.region
+        return self.region or (self._config.aws.region if self._config else None)
 
-    def connect(self) -> Api:
+    def connect(self) -> "Api":
         from runyard_cli import connection
+        from runyard_cli.client import Api
 
         return Api(connection.to_local_stack() if self.local else connection.to_aws(self), self)
 

@@ -41,7 +41,7 @@ def moment(option: str, text: str, zone: str | None = None) -> float:
 
 def since(text: str) -> float:
     """A moment, or how long ago."""
-    if re.fullmatch(r"-?\d{1,8}(\.\d+)?(\s*[a-z][a-z0-9. ]*)?", text.strip(), re.IGNORECASE):
+    if re.fullmatch(r"-?\d{1,7}(\.\d+)?(\s*[a-z][a-z0-9. ]*)?", text.strip(), re.IGNORECASE):
         return max(0, time.time() - duration("--since", text.strip().lstrip("-").removesuffix("ago")))
     return moment("--since", text)
 

@@ -10,7 +10,7 @@ import typer
 
 from runyard.operating.views import EventView, JobView, SetView, Status
 from runyard.webhooks import covers
-from runyard_cli import history, output, story, times
+from runyard_cli import events, output, story, times
 from runyard_cli.client import Api
 from runyard_cli.errors import BadInput, Failure, NotFound
 from runyard_cli.job_links import JobLink, Seen
@@ -25,14 +25,18 @@ _MOST_LISTED = 30
 @remote
 def why(
     api: Api,
-    target: Annotated[str, typer.Argument(metavar="JOB_URL", help="Of a job or its run; or a runner's name.")],
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="JOB_URL", help="Of a job or its run; or a runner's name. GH_TOKEN is used if it is set."
+        ),
+    ],
     name: Annotated[str | None, typer.Option("--job", metavar="NAME", help="Which of the run's jobs.")] = None,
     since: Annotated[
         str, typer.Option(metavar="TIME", help="How far back to search when GitHub cannot be asked.")
     ] = "2d",
     as_json: Json = False,
 ) -> None:
-    """Tell one job's story: what it waited for, where it ran, and how it ended. GH_TOKEN is used if it is set."""
     floor, target = datetime.fromtimestamp(times.since(since), UTC), target.strip()
     if re.fullmatch(r"[a-z0-9-]{1,63}", target):
         told = story.of_runner(api, api.read("job", JobView, name=target), None)
@@ -122,8 +126,8 @@ def _by_run(api: Api, link: JobLink, name: str | None, sets: list[SetView], floo
     return story.of_waiting(api, blank, able, own, own[0].at)
 
 
-def _runner(events: list[EventView]) -> str | None:
-    return next((str(event.attributes["runner"]) for event in events if "runner" in event.attributes), None)
+def _runner(own: list[EventView]) -> str | None:
+    return next((str(event.attributes["runner"]) for event in own if "runner" in event.attributes), None)
 
 
 def _overlap(jobs: list[list[EventView]]) -> bool:
@@ -146,5 +150,4 @@ def _print(told: Story) -> None:
     output.bullets("In short", told.summary)
     if told.events:
         output.heading("Events")
-    for event in told.events:
-        history.print_event(event)
+        events.show(told.events)

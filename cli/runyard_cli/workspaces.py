@@ -16,7 +16,7 @@ from runyard_cli.output import Column
 from runyard_cli.target import remote
 from runyard_cli.workspace_calls import Handle
 
-app = typer.Typer(help="People's long-lived machines.", no_args_is_help=True)
+app = typer.Typer()
 
 Name = Annotated[str, typer.Argument(metavar="WORKSPACE")]
 Admin = Annotated[bool, typer.Option("--admin", help="Reach everyone's workspaces, not only your own.")]
@@ -87,10 +87,7 @@ def create(
 def list_(api: Api, admin: Admin = False, as_json: Json = False) -> None:
     """List your workspaces."""
     found = api.all("workspaces" if admin else "use/workspaces", WorkspaceView)
-    if as_json:
-        output.document({"workspaces": found})
-    else:
-        output.table(found, [each for each in COLUMNS if admin or each.title != "OWNER"], empty="No workspaces.")
+    output.listing("workspaces", found, [each for each in COLUMNS if admin or each.title != "OWNER"], as_json)
 
 
 @app.command()

@@ -15,10 +15,12 @@ from runyard.config.file import load
 from runyard.webhooks import is_signed
 from runyard_local.github import GitHub
 
+TOPIC = "arn:aws:sns:us-east-1:1:none"
 ERROR = "<ErrorResponse><Error><Code>{}</Code><Message>None</Message></Error></ErrorResponse>"
 STACK = """<DescribeStacksResponse><DescribeStacksResult><Stacks><member><StackName>{}</StackName>
 <StackStatus>CREATE_COMPLETE</StackStatus><Outputs>{}</Outputs></member></Stacks></DescribeStacksResult>
 </DescribeStacksResponse>"""
+_IN_MOTO = ("DYNAMODB", "SSM", "SECRETS_MANAGER", "STS", "EC2")
 _one_loader = functools.cache(botocore.loaders.create_loader)
 """Reading AWS's models again for each command would be most of these tests' time."""
 
@@ -29,11 +31,18 @@ class Cloud(ThreadingHTTPServer):
         self.moto, self.github, self.ssm = moto, github, moto.client("ssm")
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.name = f"ci-{uuid.uuid4().hex[:8]}"
-        self.stacks, self.webhook_url = {self.name}, f"{self.url}/webhook"
+        self.stacks, self.api_url, self.webhook_url = {self.name}, self.url, f"{self.url}/webhook"
         self.quotas, self.concurrency = {}, 1000
         # moto loads a service at its first call, for longer than a command would wait.
         self.secret("/none")
         moto.client("ec2").describe_vpcs()
+
+    @property
+    def environment(self):
+        settings = {"ACCESS_KEY_ID": "testing", "SECRET_ACCESS_KEY": "testing", "REGION": "us-east-1"}
+        settings |= {"ENDPOINT_URL": self.url, "EC2_METADATA_DISABLED": "true"}
+        settings |= {f"ENDPOINT_URL_{each}": self.moto.url for each in _IN_MOTO}
+        return {f"AWS_{name}": value for name, value in settings.items()}
 
     def configure(self, scope="acme", webhook=True, **keys):
         settings = {
@@ -73,7 +82,7 @@ class Cloud(ThreadingHTTPServer):
         if headers.get("x-amz-target", "").endswith("GetServiceQuota"):
             return 200, json.dumps({"Quota": {"Value": self.quotas.get(json.loads(body)["QuotaCode"], 1000.0)}})
         if name := dict(parse_qsl(body.decode())).get("StackName"):
-            outputs = {"ApiUrl": self.url, "WebhookUrl": self.webhook_url, "AlarmTopic": "arn:aws:sns:us-east-1:1:none"}
+            outputs = {"ApiUrl": self.api_url, "WebhookUrl": self.webhook_url, "AlarmTopic": TOPIC}
             members = (
                 f"<member><OutputKey>{k}</OutputKey><OutputValue>{v}</OutputValue></member>" for k, v in outputs.items()
             )
@@ -101,11 +110,8 @@ def cloud(runyard, moto, monkeypatch):
     with GitHub("acme") as github, Cloud(moto, github) as cloud:
         github.knobs.webhook_timeout = 60
         threading.Thread(target=cloud.serve_forever, args=(0.01,)).start()
-        settings = {"ACCESS_KEY_ID": "testing", "SECRET_ACCESS_KEY": "testing", "REGION": "us-east-1"}
-        settings |= {"ENDPOINT_URL": cloud.url}
-        settings |= {f"ENDPOINT_URL_{each}": moto.url for each in ("DYNAMODB", "SSM", "SECRETS_MANAGER", "STS", "EC2")}
-        for name, value in settings.items():
-            monkeypatch.setenv(f"AWS_{name}", value)
+        for name, value in cloud.environment.items():
+            monkeypatch.setenv(name, value)
         monkeypatch.setattr("botocore.session.create_loader", _one_loader)
         monkeypatch.setattr("runyard_cli.github.connecting.POLL_SECONDS", 0.05)
         # moto has no default key to give.

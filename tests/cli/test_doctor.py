@@ -93,6 +93,17 @@ def test_a_call_that_is_refused_stops_no_other_check(doctor, undeployed, monkeyp
     assert "runyard github setup" in github
 
 
+def test_a_proxys_page_in_place_of_an_answer_stops_no_other_check(doctor, undeployed, monkeypatch):
+    answer, page = undeployed.answer, (403, "<!doctype html><title>Blocked</title>")
+    undeployed.answer = lambda path, headers, body: (
+        page if b"Action=DescribeVpcs" in body else answer(path, headers, body)
+    )
+    monkeypatch.setenv("AWS_ENDPOINT_URL_EC2", undeployed.url)
+    undeployed.configure(providers={"name": "rack", "type": "token"})
+    network, stack = doctor(["Network", "Stack"]).splitlines()
+    assert network.startswith("unknown something other than AWS answered") and stack.endswith("npx cdk deploy")
+
+
 def test_a_retained_table_is_to_be_taken_up(doctor, undeployed):
     undeployed.moto.client("dynamodb").create_table(
         TableName=f"{undeployed.name}-state",

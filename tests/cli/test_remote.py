@@ -3,17 +3,21 @@
 import json
 import os
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
 
+from runyard.operating import machines
 from runyard.protocol.messages import Notes, Refusal
-from runyard.records import Binding, Job, JobRecord, MachineNotes, SetMemory, SetPause
+from runyard.records import Binding, Job, JobRecord, Link, MachineNotes, SetMemory, SetPause
 from runyard.records.memory import Wait
-from runyard_cli import connection, history, local_address, output
+from runyard_cli import connection, events, local_address, output
 from runyard_local.stack import LocalStackError
+from tests.cli.lived import live_through
+from tests.scenarios.stories import config, running
 
 HOSTILE = "[red]x[/b] :smile: \x1b]0;title\x07\x9b2J\u202e"
 SHOWN = r"[red]x[/b] :smile: \x1b]0;title\x07\x9b2J\u202e"
@@ -61,11 +65,37 @@ def test_inspect_marks_only_the_first_open_window(runyard, it):
     assert [row[-2:] for row in rows] == [["1", "now"], ["2", "-"]]
 
 
-def test_a_list_is_fetched_page_by_page(runyard, it):
-    for number in range(501):
+def test_a_list_is_fetched_in_pages_that_long_names_cannot_overfill(runyard, it, monkeypatch):
+    monkeypatch.setattr(machines, "MAX_PAGE_BYTES", 5000)
+    for number in range(5):
         it.runner(f"r-{number}")
-    assert len({each["name"] for each in json.loads(runyard("runners ls --json").stdout)["runners"]}) == 501
-    assert len(it.seen) == 2
+        it.put(Binding(key=f"r-{number}", set_key=it.small, job=Job(id="1", name="\x01" * 500), at=1))
+    listed = json.loads(runyard("runners ls --json").stdout)["runners"]
+    assert [each["name"] for each in listed] == [f"r-{number}" for number in range(5)]
+    assert len(it.seen) == 3
+
+
+def test_status_says_why_github_still_counts_the_job_of_a_revoked_host(runyard, it):
+    async def revoked(world, wait):
+        site = world.install(config())
+        jobs = world.queue("small", 3000)
+        await world.until(lambda: running(jobs))
+        (link,) = site.all(Link)
+        world.watch.excused.add(link.key)
+        site.put(link.but(revoked_by="ann"))
+        await world.wait(wait)
+
+    live_through(it, partial(revoked, wait=120))
+    assert "small: GitHub still counts 1 job whose runner has ended (its host, i-" in runyard("status").stdout
+    live_through(it, partial(revoked, wait=720))
+    (view,) = json.loads(runyard("status --json").stdout)["scale_sets"]
+    assert (view["assigned"], view["notes"]) == (0, [])
+
+
+@pytest.mark.parametrize("since", ["90m", "'2 hours ago'", "2020-01-01", "20200101T000000Z", "1577836800"])
+def test_since_takes_a_duration_or_a_time(runyard, it, since):
+    it.event("an hour old", time.time() - 3600)
+    assert "an hour old" in runyard(f"events --since {since}").stdout
 
 
 def test_a_wait_shows_progress_and_gives_up_at_its_timeout(runyard, it):
@@ -86,7 +116,7 @@ def test_following_shows_a_late_event_and_none_twice(runyard, it, monkeypatch):
             raise KeyboardInterrupt
         it.event(*arrivals.pop(0))
 
-    monkeypatch.setattr(history, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(events, "time", SimpleNamespace(sleep=sleep))
     lines = runyard("events --follow --json", 130).stdout.splitlines()
     assert [json.loads(line)["message"] for line in lines] == ["first", "late", "next"]
 
@@ -119,6 +149,12 @@ def test_a_stack_that_cannot_be_looked_up_is_explained(runyard, it, monkeypatch,
     monkeypatch.delenv("RUNYARD_API_URL")
     it.staged = [(400, AWS_ERROR.format(code)), (400, '{"__type": "ParameterNotFound"}')]
     assert words in runyard("status -i ci", 1).stderr
+
+
+def test_a_proxys_page_in_place_of_awss_answer_is_explained(runyard, it, monkeypatch):
+    monkeypatch.delenv("RUNYARD_API_URL")
+    it.staged = [(403, "<!doctype html><title>Blocked</title>")]
+    assert "check any proxy" in runyard("status", 1).stderr
 
 
 @pytest.mark.parametrize(

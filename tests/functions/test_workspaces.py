@@ -156,7 +156,7 @@ async def test_of_two_requests_for_a_name_one_wins():
     it = await asyncio.to_thread(Operated)
     snapshot = await Snapshot.read(Config.model_validate(SETTINGS), it.store, time.time())
     stewards = [
-        Steward(by, by, snapshot, it.store, Journal(it.store, 1), lambda: asyncio.sleep(0)) for by in (ADA, BOB)
+        Steward(by, snapshot, it.store, Journal(it.store, 1), lambda: asyncio.sleep(0), by) for by in (ADA, BOB)
     ]
     outcomes = await asyncio.gather(
         *(each.create(NewWorkspace(name="dev")) for each in stewards), return_exceptions=True

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 @configured
 def doctor(target: Target, config: Config, as_json: Json = False) -> None:
-    """Check the AWS account, the stack and GitHub for whatever would stop a job, before a deploy or after."""
     from runyard_cli.doctor.findings import show
 
     found = []

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.parsers import ResponseParserError
 from rich.text import Text
 
 from runyard.github.errors import GitHubError
 from runyard_cli import output
+from runyard_cli.connection import NOT_AWS
 from runyard_cli.errors import Failure
 
 Status = Literal["ok", "warn", "fail", "unknown"]
@@ -74,6 +76,8 @@ def _guarded(verdicts: Iterable[Verdict]) -> Verdicts:
         yield unknown(f"AWS answered {error.operation_name} with {code}", fix)
     except (BotoCoreError, GitHubError) as error:
         yield unknown(str(error), "check the network and any proxy, and run this again")
+    except ResponseParserError:
+        yield said_by(Failure(NOT_AWS), "unknown")
     except Failure as failure:
         yield said_by(failure, "unknown")
 

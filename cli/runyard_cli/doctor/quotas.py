@@ -25,9 +25,11 @@ def _request(account: Account, service: str, code: str, value: int) -> str:
 
 
 def _quota(account: Account, service: str, code: str) -> int:
-    return int(
-        account.client("service-quotas").get_service_quota(ServiceCode=service, QuotaCode=code)["Quota"]["Value"]
-    )
+    quotas, which = account.client("service-quotas"), {"ServiceCode": service, "QuotaCode": code}
+    try:
+        return int(quotas.get_service_quota(**which)["Quota"]["Value"])
+    except quotas.exceptions.NoSuchResourceException:  # the account has no value of its own
+        return int(quotas.get_aws_default_service_quota(**which)["Quota"]["Value"])
 
 
 def _classes(provider: Provider) -> set[str]:
@@ -78,7 +80,7 @@ def concurrency(account: Account) -> Verdicts:
 
 
 def builds(account: Account, deployed: bool) -> Verdicts:
-    code = "L-2DC20C30"
+    code = "L-2DC20C30"  # for Linux/Medium
     quota = _quota(account, "codebuild", code)
     text = f"CodeBuild's limit of builds at once is {quota}"
     if quota:

@@ -1,7 +1,6 @@
 """`runyard github`."""
 
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +8,12 @@ from typing import Annotated
 import typer
 
 from runyard.config import Config, GitHubScope, Scope
-from runyard_cli import output, times
+from runyard_cli import output, times, tokens
 from runyard_cli.errors import BadInput, Failure
 from runyard_cli.options import Json
 from runyard_cli.target import Target, configured
 
-app = typer.Typer(help="The installation's access to GitHub.", no_args_is_help=True)
+app = typer.Typer()
 
 MAX_SECRET_BYTES = 7000
 """With its escapes, a key must fit a parameter."""
@@ -119,10 +118,9 @@ def _chosen(config: Config, url: str | None) -> list[GitHubScope]:
 
 
 def _read_token() -> str:
-    text = typer.prompt("Token", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.read(MAX_SECRET_BYTES)
-    if not re.fullmatch(r"[!-~]{1,1000}", text := text.strip()):
+    if not re.fullmatch(r"[!-~]{1,1000}", text := tokens.from_input()):
         raise BadInput("that is not a token; give it alone, on one line of standard input")
-    return str(text)
+    return text
 
 
 def _read_key(path: Path) -> str:

@@ -1,10 +1,7 @@
-"""`runyard init` and `runyard synth`."""
+"""`runyard init`."""
 
-import os
 import re
-import runpy
 import shlex
-import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +14,7 @@ from runyard.config import Config, Provider, Scope
 from runyard.config.aws import Email, Region
 from runyard.config.file import ConfigError, parse
 from runyard_cli import output
-from runyard_cli.errors import BadInput, Failure
+from runyard_cli.errors import BadInput
 from runyard_cli.init import project
 from runyard_cli.options import DEFAULT_FILE, Json
 from runyard_cli.target import Target
@@ -102,7 +99,6 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Overwrite the files of an earlier project.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a runyard.yaml and a CDK app, ready for `cdk deploy`."""
     from runyard_cli.init import survey
 
     files, ask = project.app_files(), _in_terminal() and not yes
@@ -165,25 +161,3 @@ def _report(wrote: str, findings: list["Finding"], steps: list[str]) -> None:
     output.heading("Next")
     for step in steps:
         output.say(f"  {step}")
-
-
-def synth(
-    app: Annotated[Path, typer.Argument(metavar="[APP]", dir_okay=False, help="The CDK app.")] = Path("app.py"),
-) -> None:
-    """Run a CDK app with Runyard's own Python, as `cdk` does. The result is in cdk.out."""
-    from runyard_host.images.recipes import ScriptError
-    from runyard_infra.limits import TooLarge
-    from runyard_infra.packaging.libraries import PackagingError
-
-    if not app.is_file():
-        raise BadInput(f"there is no {app}; run this where `runyard init` wrote it")
-    if not shutil.which("node"):
-        raise Failure("CDK needs Node.js, and `node` is not on the PATH; install Node 20 or later")
-    os.environ.setdefault("CDK_OUTDIR", "cdk.out")
-    sys.path.insert(0, str(app.resolve().parent))
-    try:
-        runpy.run_path(str(app), run_name="__main__")
-    except (ConfigError, ScriptError, TooLarge) as error:
-        raise BadInput(*str(error).splitlines()) from None
-    except PackagingError as error:
-        raise Failure(*str(error).splitlines()) from None

@@ -2,6 +2,7 @@
 
 import botocore.session
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.parsers import ResponseParserError
 
 from runyard.config import Config
 from runyard_cli import output
@@ -33,7 +34,7 @@ def families(account: Account, config: Config) -> list[str] | None:
     """None if EC2 would not say."""
     try:
         offered = Offerings(account, config.aws).families_for(config.providers[0])
-    except (BotoCoreError, ClientError):
+    except (BotoCoreError, ClientError, ResponseParserError):
         return None
     if not offered:
         raise BadInput(

@@ -22,9 +22,13 @@ class Server(StandIn):
     def __init__(self, answer):
         super().__init__((), 0)
         self._answer = answer
+        self.cpu_seconds = 0.0
 
     def handle(self, request):
-        return self._answer(request)
+        began = time.thread_time()
+        reply = self._answer(request)
+        self.cpu_seconds += time.thread_time() - began
+        return reply
 
     def tick(self):
         pass
@@ -34,22 +38,34 @@ class Server(StandIn):
 
 
 @contextmanager
-def installed(runners):
+def installed(runners, **settings):
     """Auto Scaling has no groups, so hosts count as just launched."""
     with GitHub() as github, tempfile.TemporaryDirectory() as root:
         aws = services.Services(AutoScaling(None, None), github.pat)
-        settings = {
+        usual = {
             "github": {"url": github.config_url()},
             "providers": [{"name": "default", "max_hosts": 500}],
             "scale_sets": [{"name": "small", "max_runners": 2000}],
         }
-        config, now = Config.model_validate(settings), time.time()
+        config, now = Config.model_validate(usual | settings), time.time()
         (Path(root) / "config.json").write_text(config.model_dump_json())
         state = busy(config, runners, now, build=current_build())
         state.put(LastPass(at=now))
+
+        def put(record):
+            aws.table.store(encode(record.but(revision=1)))
+
         for record in (each for kind in Record.__subclasses__() for each in state.all(kind)):
-            aws.table.store(encode(record.but(revision=1, **({"listed": False} if isinstance(record, Host) else {}))))
+            put(record.but(listed=False) if isinstance(record, Host) else record)
         with Server(lambda request: aws.answer(request)[1]) as server:
             ours = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "GH_", "GITHUB"))}
-            environment = ours | services.environment(root, server.url)
-            yield SimpleNamespace(environment=environment, state=state, root=Path(root), config=config)
+            yield SimpleNamespace(
+                environment=ours | services.environment(root, server.url),
+                state=state,
+                root=Path(root),
+                config=config,
+                settings=usual | settings,
+                github=github,
+                aws=server,
+                put=put,
+            )

@@ -5,10 +5,11 @@ from dataclasses import replace
 from runyard.planning import Instance, names
 from runyard.planning.preview import OFFLINE, deployed
 from runyard.protocol.messages import HostStatus, MachineReport
-from runyard.records import Binding, Host, Job, Link, Runner
+from runyard.records import Binding, Event, Host, Job, JobRecord, Link, Runner, StoredEvent, Usage
 from runyard.records.fleet import Stay
 
 PER_HOST = 8
+DAY = 86_400
 
 
 def busy(config, runners, now, *, waiting=0, build=OFFLINE.build):
@@ -35,3 +36,14 @@ def busy(config, runners, now, *, waiting=0, build=OFFLINE.build):
     full = replace(group, desired=len(instances), instances=tuple(instances))
     state.groups = [full if each is group else each for each in state.groups]
     return state
+
+
+def past(config, state):
+    """As many ended jobs as `state` has running, each with its record, its usage and an event, a day earlier."""
+    for number, runner in enumerate(state.all(Runner)):
+        began, job = runner.created_at - DAY, state.get(Binding, runner.key).job.but(result="succeeded")
+        name = names.runner_name(config.name, config.scale_sets[0].name, OFFLINE.tag, began - number, 0)
+        ended = runner.but(key=name, state="exited", created_at=began, job_at=began, since=began + 300)
+        record = JobRecord(key=names.job_key(name), runner=name, set_key=runner.set_key, job=job, expires_at=1e10)
+        event = Event(at=began, kind="runner", name=name, action="job_started", message=f"{name} has a job")
+        yield from (record := record.with_runner(ended), Usage.of_job(record, 1e9), StoredEvent.of(event, 1e9))

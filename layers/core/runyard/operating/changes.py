@@ -1,13 +1,10 @@
 """What an operator can change. Each is a record for the planner to act on, and an event that names the caller."""
 
-import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from runyard.journal import Journal
 from runyard.operating import Declined
-from runyard.operating.snapshot import Snapshot, spellings
+from runyard.operating.actor import Actor
+from runyard.operating.snapshot import spellings
 from runyard.operating.views import Outcome
 from runyard.records import (
     Demand,
@@ -21,30 +18,18 @@ from runyard.records import (
     SetRemoval,
 )
 from runyard.records.controls import Control
-from runyard.store import Store
 
 C = TypeVar("C", bound=Control)
 
-logger = logging.getLogger("runyard")
 
-
-@dataclass(frozen=True)
-class Operator:
-    by: str
-    """The caller's ARN."""
-    snapshot: Snapshot
-    store: Store
-    journal: Journal
-    wake: Callable[[], Awaitable[None]]
-    """Starts a pass, and the listener, which reports capacity and keeps the pass's deadlines."""
-
+class Operator(Actor):
     async def pause(self, name: str) -> Outcome:
         key = self.snapshot.find_set(name)
         name = self.snapshot.set_name(key)
         if key not in self.snapshot.config.sets_by_key:
             raise Declined(f"{name} is left over and takes no jobs; `runyard scale-sets rm` deletes it")
         if not await self._ask(SetPause, key):
-            return self._outcome(name, f"{name} is paused already")
+            return self._unchanged(name, f"{name} is paused already")
         return await self._done(name, "paused", f"{name} is paused; running jobs finish", self._about_set(key))
 
     async def resume(self, name: str) -> Outcome:
@@ -58,7 +43,7 @@ class Operator:
             return await self._done(name, "resumed", message, self._about_set(key))
         if in_file:
             raise Declined(f"{name} cannot be resumed from here: {in_file}")
-        return self._outcome(name, f"{name} is not paused")
+        return self._unchanged(name, f"{name} is not paused")
 
     async def remove_set(self, name: str) -> Outcome:
         key = self.snapshot.find_set(name)
@@ -67,18 +52,18 @@ class Operator:
             raise Declined(f"{name} is in the configuration and would be created again; take it out and deploy first")
         message = f"{name} will be deleted from GitHub once its runners have gone"
         if not await self._ask(SetRemoval, key):
-            return self._outcome(name, message)
+            return self._unchanged(name, message)
         return await self._done(name, "removal_requested", message, self._about_set(key))
 
     async def disable(self, name: str) -> Outcome:
         if not await self._ask(ProviderClosure, self.snapshot.find_provider(name)):
-            return self._outcome(name, f"{name} is disabled already")
+            return self._unchanged(name, f"{name} is disabled already")
         message = f"{name} gets no new runners; its idle ones stay for one more job"
         return await self._done(name, "disabled", message, _about_provider(name))
 
     async def drain_provider(self, name: str) -> Outcome:
         if not await self._ask(ProviderClosure, self.snapshot.find_provider(name), drain=True):
-            return self._outcome(name, f"{name} is being drained already")
+            return self._unchanged(name, f"{name} is being drained already")
         message = f"{name} gets no new runners; idle ones go now, and running jobs finish"
         return await self._done(name, "drain_requested", message, _about_provider(name))
 
@@ -91,7 +76,7 @@ class Operator:
             return await self._done(name, "enabled", message, _about_provider(name))
         if in_file:
             raise Declined(f"{name} cannot be enabled from here: {in_file}")
-        return self._outcome(name, f"{name} is not disabled")
+        return self._unchanged(name, f"{name} is not disabled")
 
     async def remove_runner(self, name: str, force: bool) -> Outcome:
         if lead := self.snapshot.standby:
@@ -101,14 +86,14 @@ class Operator:
             raise Declined(f"{name} is running a job; let it finish, or end the job with --force")
         message = f"{name} will be removed, {'even during a job' if force else 'unless a job reaches it first'}"
         if not await self._ask(RunnerRemoval, name, force=force):
-            return self._outcome(name, f"{name} is being removed already")
+            return self._unchanged(name, f"{name} is being removed already")
         about = self._about_set(runner.set_key) | {"kind": "runner", "name": name, "provider": runner.on.provider}
         return await self._done(name, "removal_requested", message, about | {"attributes": {"force": int(force)}})
 
     async def drain_host(self, name: str, suspend: bool = False) -> Outcome:
         host = self.snapshot.find_host(name)
         if not await self._ask(HostDrain, host.key, suspend=suspend):
-            return self._outcome(host.key, f"{host.key} is being drained already")
+            return self._unchanged(host.key, f"{host.key} is being drained already")
         work = "workspaces and movable jobs go to other hosts" if suspend else "running jobs finish"
         message = f"{host.key} gets no new runners; idle ones go now, and {work}"
         return await self._done(host.key, "drain_requested", message, _about_host(host))
@@ -122,12 +107,12 @@ class Operator:
             return await self._done(host.key, "drain_withdrawn", f"{host.key}'s drain is lifted", _about_host(host))
         if host.draining and not host.draining.startswith("drained by"):
             raise Declined(f"{host.key} takes no work for a reason that `activate` does not undo: {host.draining}")
-        return self._outcome(host.key, f"{host.key} is not drained")
+        return self._unchanged(host.key, f"{host.key} is not drained")
 
     async def revoke(self, name: str, force: bool, leave_workspaces: bool = False) -> Outcome:
         host = self.snapshot.find_host(name)
         if (link := self.snapshot.state.get(Link, host.key)) and link.revoked_by:
-            return self._outcome(host.key, f"{host.key} is revoked already")
+            return self._unchanged(host.key, f"{host.key} is revoked already")
         if (held := self.snapshot.workspaces_by_host.get(host.key)) and not leave_workspaces:
             raise Declined(
                 f"{host.key} holds workspaces ({', '.join(each.name for each in held[:10])}); move them with "
@@ -142,12 +127,13 @@ class Operator:
         barred = Link(key=host.key, provider=host.provider, in_group=True, public_key="", joined_at=self.snapshot.now)
         await self.store.update(Link, host.key, lambda link: (link or barred).but(revoked_by=self.by))
         then = "it will be terminated" if host.group else "stop the agent on the machine yourself"
+        then += f". GitHub counts its job{'s' * (jobs > 1)} as running for up to ten minutes more" if jobs else ""
         about = _about_host(host) | {"attributes": {"jobs": jobs}}
         return await self._done(host.key, "revoked", f"{host.key} is revoked; {then}", about)
 
     async def reconcile(self) -> Outcome:
         await self.wake()
-        return self._outcome(self.snapshot.config.name, "a pass is asked for")
+        return self._unchanged(self.snapshot.config.name, "a pass is asked for")
 
     async def _ask(self, kind: type[C], key: str, **stronger: bool) -> bool:
         """Whether it was news. An earlier request keeps its author, unless this one goes further."""
@@ -168,15 +154,8 @@ class Operator:
         return request is not None
 
     async def _done(self, name: str, action: str, message: str, about: dict[str, Any]) -> Outcome:
-        await self.journal.write(Event(at=self.snapshot.now, action=action, message=message, by=self.by, **about))
-        try:
-            await self.wake()
-        except Exception:
-            logger.exception("Could not ask for a pass; the minute's will do")
-        return self._outcome(name, message, changed=True)
-
-    def _outcome(self, name: str, message: str, *, changed: bool = False) -> Outcome:
-        return Outcome(name=name, changed=changed, message=message, at=self.snapshot.now)
+        event = Event(at=self.snapshot.now, action=action, message=message, by=self.by, **about)
+        return await self._changed(name, message, event)
 
     def _about_set(self, key: str) -> dict[str, Any]:
         named = self.snapshot.config.sets_by_key.get(key) or self.snapshot.state.get(Demand, key)

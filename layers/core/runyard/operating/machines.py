@@ -1,5 +1,6 @@
 """Hosts, runners and workspaces, a page at a time."""
 
+import json
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -13,6 +14,9 @@ from runyard.records import Binding, Host, HostDrain, Link, MachineNotes, Runner
 from runyard.records.controls import Control
 from runyard.store import Store
 
+MAX_PAGE_BYTES = 4 << 20
+"""As a string in the function's reply, which Lambda limits to 6 MB. Jobs' names may be long, and all escapes."""
+
 _Listed = TypeVar("_Listed", Host, Runner, Workspace)
 
 
@@ -24,9 +28,13 @@ def _page(
     snapshot: Snapshot, records: Iterable[_Listed], query: Paged, view: Callable[[Snapshot, _Listed], T]
 ) -> Page[T]:
     rest = sorted((record for record in records if record.key > query.after), key=lambda record: record.key)
-    shown = rest[: query.limit]
-    more = shown[-1].key if len(rest) > len(shown) else None
-    return Page(items=[view(snapshot, record) for record in shown], next=more, now=snapshot.now)
+    items, size = list[T](), 0
+    for record in rest[: query.limit]:
+        items.append(view(snapshot, record))
+        size += len(json.dumps(items[-1].model_dump_json()))
+        if size > MAX_PAGE_BYTES:
+            break
+    return Page(items=items, next=rest[len(items) - 1].key if len(rest) > len(items) else None, now=snapshot.now)
 
 
 def runners(snapshot: Snapshot, query: RunnerQuery) -> Page[RunnerView]:

@@ -15,6 +15,7 @@ from runyard.operating.snapshot import Snapshot
 from runyard.operating.views import Live, PlacementView, ProviderView, SetView, SizeView, Status, WindowView
 from runyard.planning.counting import capacity, is_paused
 from runyard.records import (
+    Binding,
     Demand,
     Host,
     LastPass,
@@ -136,9 +137,27 @@ def _configured_set(snapshot: Snapshot, scale_set: ScaleSet, demand: Demand | No
             )
             for use in scale_set.providers
         ],
+        notes=list(_cut_off(snapshot, demand)),
         problems=list(_set_problems(snapshot, demand)),
         **fields,
     )
+
+
+def _cut_off(snapshot: Snapshot, demand: Demand | None) -> Iterator[str]:
+    """A runner's record stays until GitHub has completed its job."""
+    if not (demand and demand.assigned):
+        return
+    causes = Counter[str]()
+    for runner in snapshot.state.all(Runner):
+        if runner.state == "exited" and runner.set_key == demand.key and runner.job_at is not None and runner.removal:
+            binding = snapshot.state.get(Binding, runner.key)
+            if runner.removal.reason != "job_completed" and not (binding and binding.job.result):
+                causes[runner.removal.detail] += 1
+    for cause, jobs in causes.most_common(_MAX_HOSTS_NAMED):
+        yield (
+            f"GitHub still counts {jobs} job{'s' * (jobs > 1)} whose runner has ended ({cause}); "
+            "it fails such a job within ten minutes"
+        )
 
 
 def _set_problems(snapshot: Snapshot, demand: Demand | None) -> Iterator[str]:

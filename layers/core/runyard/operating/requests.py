@@ -10,7 +10,9 @@ from runyard.protocol.relay import PublicKey, SessionId
 
 WORKSPACE_NAME = r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?"
 WORKSPACE_NAME_RULE = "use up to 40 lower-case letters, digits and inner hyphens, starting with a letter"
-MAX_PAGE = 500
+MAX_PAGE = 2000
+"""Large, since each page of machines costs a reading of the whole fleet."""
+MAX_HISTORY_PAGE = 500
 TOKEN_PREFIX = "ryt_"
 TOKEN_SECONDS = 86_400
 MIN_TOKEN_SECONDS = 60
@@ -51,6 +53,7 @@ class RunnerQuery(HostQuery):
 class HistoryQuery(Paged):
     """With `since` or `after`, what follows that; with neither, the newest."""
 
+    limit: int = Field(default=MAX_HISTORY_PAGE, ge=1, le=MAX_HISTORY_PAGE)
     since: _Time | None = None
     until: _Time | None = None
     scale_set: _Text | None = None

@@ -1,11 +1,9 @@
 """The installation at one moment, and how the names that people type are found in it."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Self
 
 from runyard.config import Config
@@ -15,6 +13,8 @@ from runyard.planning import State
 from runyard.records import Binding, Demand, Host, Link, ProviderClosure, Runner, Seat, Workspace
 from runyard.records.base import Partition
 from runyard.store import Store
+
+_LIVE: tuple[Partition, ...] = ("control", "fleet", "links")
 
 
 def spellings(set_key: str) -> list[str]:
@@ -32,9 +32,9 @@ class Snapshot:
     now: float
 
     @classmethod
-    async def read(cls, config: Config, store: Store, now: float) -> Self:
-        live: tuple[Partition, ...] = ("control", "fleet", "links")
-        return cls(config, State(chain(*await asyncio.gather(*map(store.partition, live)))), now)
+    async def read(cls, config: Config, store: Store, now: float, *only: Partition) -> Self:
+        """`only` spares the reading of a large fleet where, say, the scale sets' names will do."""
+        return cls(config, State(await store.partitions(*only or _LIVE)), now)
 
     @cached_property
     def set_names(self) -> dict[str, str]:

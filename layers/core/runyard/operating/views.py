@@ -69,6 +69,8 @@ class SetView(Part):
     timezone: str | None = None
     windows: list[WindowView] = []
     providers: list[PlacementView] = []
+    notes: list[str] = []
+    """What explains the counts, and needs no remedy."""
     problems: list[str]
 
 

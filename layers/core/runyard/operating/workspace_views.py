@@ -61,6 +61,10 @@ def view(snapshot: Snapshot, workspace: Workspace) -> WorkspaceView:
     )
 
 
+def named(snapshot: Snapshot, owner: str | None, name: str) -> WorkspaceView:
+    return view(snapshot, find(snapshot, owner, name))
+
+
 def counts(snapshot: Snapshot) -> dict[str, int]:
     """By state, less the deleted."""
     return Counter(view(snapshot, each).state for each in visible(snapshot, None) if each.erase_at is None)
@@ -70,4 +74,5 @@ def problems(snapshot: Snapshot) -> Iterator[str]:
     for workspace in visible(snapshot, None):
         seat = seat_of(snapshot, workspace)
         if seat.state == "stranded" and workspace.erase_at is None:
-            yield f"workspace {workspace.name} of {workspace.owner} is stranded: {seat.detail}"
+            remedy = f"`runyard workspace recover {workspace.name}` says what can be done"
+            yield f"workspace {workspace.name} of {workspace.owner} is stranded: {seat.detail}; {remedy}"

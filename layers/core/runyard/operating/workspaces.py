@@ -1,8 +1,6 @@
 """What an owner, or an administrator, can do to a workspace. Each change is a wish for the planner to follow."""
 
-import logging
 import secrets
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +8,15 @@ from runyard.config import Provider, RunnerSpec
 from runyard.config.base import Invalid, suggest
 from runyard.config.units import format_duration
 from runyard.config.workspaces import MAX_WORKSPACES
-from runyard.journal import Journal
 from runyard.operating import Declined
+from runyard.operating.actor import Actor
 from runyard.operating.host_keys import new_host_key
 from runyard.operating.owners import owner_of
 from runyard.operating.requests import NewWorkspace
-from runyard.operating.snapshot import Snapshot
 from runyard.operating.views import Outcome
 from runyard.operating.workspace_views import find, seat_of, view, visible
 from runyard.records import Event, Link, Workspace, WorkspaceName
 from runyard.room import room_for_guests
-from runyard.store import Store
 
 KEPT_AFTER_DELETE = 7 * 86_400
 MAX_DELETED = 50
@@ -28,8 +24,6 @@ MAX_DELETED = 50
 CLAIM_HELD_FOR = 60
 """Longer than the request that claimed a name can take to write its workspace."""
 NAME_KEPT_AFTER_ERASE = 7 * 86_400
-
-logger = logging.getLogger("runyard")
 
 
 class Unfit(Declined):
@@ -39,15 +33,9 @@ class Unfit(Declined):
 
 
 @dataclass(frozen=True)
-class Steward:
-    by: str
-    """The caller's ARN."""
+class Steward(Actor):
     owner: str | None
     """Whose workspaces the caller reaches. None for an administrator, who reaches all."""
-    snapshot: Snapshot
-    store: Store
-    journal: Journal
-    wake: Callable[[], Awaitable[None]]
 
     async def create(self, order: NewWorkspace) -> Outcome:
         owner, now = owner_of(self.by), self.snapshot.now
@@ -88,7 +76,7 @@ class Steward:
     async def delete(self, name: str) -> Outcome:
         workspace = find(self.snapshot, self.owner, name)
         if workspace.erase_at is not None:
-            return self._outcome(name, f"{name} is deleted already")
+            return self._unchanged(name, f"{name} is deleted already")
         erase_at = self.snapshot.now + KEPT_AFTER_DELETE
         changed = await self._change(workspace, erase_at=erase_at)
         await self._keep_name(workspace, erase_at + NAME_KEPT_AFTER_ERASE)
@@ -98,7 +86,7 @@ class Steward:
     async def undelete(self, name: str) -> Outcome:
         workspace = find(self.snapshot, self.owner, name)
         if workspace.erase_at is None:
-            return self._outcome(name, f"{name} is not deleted")
+            return self._unchanged(name, f"{name} is not deleted")
         if self.snapshot.now >= workspace.erase_at:
             raise Declined(f"{name} is being erased, and cannot be brought back")
         self._check_room_for(workspace.owner)
@@ -187,15 +175,8 @@ class Steward:
         return await self.store.put(workspace.but(**changes))
 
     async def _done(self, workspace: Workspace, action: str, message: str, **attributes: int) -> Outcome:
-        await self.journal.write(event_about(workspace, self.snapshot.now, self.by, action, message, **attributes))
-        try:
-            await self.wake()
-        except Exception:
-            logger.exception("Could not ask for a pass; the minute's will do")
-        return self._outcome(workspace.name, message, changed=True)
-
-    def _outcome(self, name: str, message: str, *, changed: bool = False) -> Outcome:
-        return Outcome(name=name, changed=changed, message=message, at=self.snapshot.now)
+        event = event_about(workspace, self.snapshot.now, self.by, action, message, **attributes)
+        return await self._changed(workspace.name, message, event)
 
 
 def event_about(workspace: Workspace, now: float, by: str, action: str, message: str, **attributes: int) -> Event:
