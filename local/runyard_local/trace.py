@@ -11,23 +11,34 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from dateutil import parser
 
+from runyard.protocol.base import json_values
+
 MAX_BYTES = 256 << 20
+MAX_VALUES = 10_000_000
+"""Cells of CSV or values of JSON, of which a job with its steps has about a hundred."""
+MAX_LINES = 1_000_000
+"""Of CSV."""
 MAX_TITLE_LINES = 50
+MAX_HEADER = 10_000
+"""Characters."""
 
 _TIMES = ("created_at", "started_at", "completed_at")
 COLUMNS = ("run_id", *_TIMES, "conclusion", "labels")
 _DELIMITERS = ",;\t|"
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
-_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[\[\]{])')
 _SPACE = re.compile(r"\s*")
 _SERIAL = re.compile(r"\d{5}([.,]\d+)?")
 _SERIAL_ZERO = datetime(1899, 12, 30, tzinfo=UTC)
+_UTC_AND_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)")
+"""dateutil reads `UTC+2` as POSIX does, with the opposite sign."""
 _MAX_TIME_LENGTH = 64
 _UNLIKE = (datetime(2000, 1, 1, tzinfo=UTC), datetime(2004, 3, 3, tzinfo=UTC))
 
@@ -57,19 +68,26 @@ def read_trace(path: Path) -> list[TraceJob]:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise TraceError(f"{path}: {error.strerror}; name a CSV or JSON file of jobs") from None
-    if len(data) > MAX_BYTES:
-        raise TraceError(f"{path}: is over {MAX_BYTES >> 20} MiB; keep a shorter stretch of the history")
-    text = data.decode("utf-8-sig", errors="replace")
-    rows = list(_json_rows(path, text) if _JSON.match(text) else _rows(path, text))
+    _within(path, len(data), MAX_BYTES, f"is over {MAX_BYTES >> 20} MiB")
+    rows = list(_json_rows(path, data) if _JSON.match(data) else _csv_rows(path, data))
     if not rows:
         raise TraceError(f"{path}: has no jobs that ran to an end; `runyard history export` fetches a repository's")
     day_first = _day_first(path, rows)
     return sorted((_job(f"{path}:{line}", row, day_first) for line, row in rows), key=lambda job: job.created_at)
 
 
+def _within(path: Path, count: int, most: int, fault: str) -> None:
+    if count > most:
+        raise TraceError(f"{path}: {fault}; keep a shorter stretch of the history")
+
+
+def _text(data: bytes) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace", newline="")
+
+
 def _header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:
     for number, line in enumerate(islice(lines, MAX_TITLE_LINES), 1):
-        for delimiter in _DELIMITERS:
+        for delimiter in _DELIMITERS if len(line) <= MAX_HEADER else ():
             names = [re.sub(r"[\s-]+", "_", name.strip('" \t\r\n\xa0').lower()) for name in line.split(delimiter)]
             if set(_TIMES) <= set(names):
                 if repeated := [name for name in _TIMES if names.count(name) > 1]:
@@ -78,16 +96,18 @@ def _header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:
     raise TraceError(f"{path}: has no header; it needs the columns {', '.join(_TIMES)}, saved as CSV in UTF-8")
 
 
-def _rows(path: Path, text: str) -> Iterator[_Row]:
-    lines = io.StringIO(text, newline="")
+def _csv_rows(path: Path, data: bytes) -> Iterator[_Row]:
+    _within(path, max(map(data.count, b"\n\r")), MAX_LINES, f"has over {MAX_LINES:,} lines")
+    lines = _text(data)
     above, delimiter, names = _header(path, lines)
+    _within(path, data.count(delimiter.encode()), MAX_VALUES, f"has over {MAX_VALUES:,} cells")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             row = dict(zip(names, map(str.strip, cells), strict=False))
-            # Joining two exports repeats the header.
-            if any(row.values()) and row.get("created_at", "").lower() != "created_at":
-                yield above + reader.line_num, row
+            # Joining two exports repeats the header, and a table that was copied from a page may end with its fence.
+            if any(row.values()) and row.get("created_at", "").lower() != "created_at" and cells != ["```"]:
+                yield above + reader.line_num, {column: row[column] for column in COLUMNS if column in row}
     except csv.Error as error:
         raise TraceError(f"{path}:{above + reader.line_num}: {error}; check the row's quotes") from None
 
@@ -105,21 +125,22 @@ def row_of(job: dict[str, Any]) -> dict[str, str] | None:
     return None if started[-1] == "Z" == completed[-1] and not created <= started <= completed else row
 
 
-def _json_rows(path: Path, text: str) -> Iterator[_Row]:
+def _json_rows(path: Path, data: bytes) -> list[_Row]:
     """One document or several, as `gh api --paginate` prints them."""
-    decoder, at, jobs = json.JSONDecoder(), 0, dict[str, Any]()
+    _within(path, json_values(data), MAX_VALUES, f"has over {MAX_VALUES:,} values")
+    text, decoder, at, jobs = _text(data).read(), json.JSONDecoder(), 0, dict[str, dict[str, str] | None]()
     try:
         while (space := _SPACE.match(text, at)) and space.end() < len(text):
             document, at = decoder.raw_decode(text, space.end())
             for job in _jobs_in(path, document):
                 key = str(job.get("id", len(jobs)))
                 if key not in jobs or job.get("completed_at"):
-                    jobs[key] = job
+                    jobs[key] = row_of(job)
     except json.JSONDecodeError as error:
         raise TraceError(f"{path}:{error.lineno}: is not JSON ({error.msg}); fetch it again") from None
     except (RecursionError, ValueError):
         raise TraceError(f"{path}: is nested too deeply, or has a huge number; it is not a list of jobs") from None
-    return ((f" job {number}", row) for number, job in enumerate(jobs.values(), 1) if (row := row_of(job)))
+    return [(f" job {number}", row) for number, row in enumerate(jobs.values(), 1) if row]
 
 
 def _jobs_in(path: Path, value: Any) -> Iterator[dict[str, Any]]:
@@ -151,6 +172,13 @@ def _day_first(path: Path, rows: list[_Row]) -> bool:
     return False
 
 
+def _zone(name: str | None, offset: int | None) -> int:
+    """A name such as CST or IST stands for several zones."""
+    if name and offset is None:
+        raise ValueError(name)
+    return offset or 0
+
+
 def _time(text: str, day_first: bool) -> datetime:
     if _SERIAL.fullmatch(text):
         return _SERIAL_ZERO + timedelta(seconds=round(float(text.replace(",", ".")) * 86_400))
@@ -163,7 +191,8 @@ def _time(text: str, day_first: bool) -> datetime:
         if match and int(match[3 if day_first else 1]) > 12:
             raise
     # dateutil takes whatever is missing from its default, so two defaults agree only on a whole date.
-    one, other = (parser.parse(text, default=default, dayfirst=bool(match) and day_first) for default in _UNLIKE)
+    read = partial(parser.parse, _UTC_AND_OFFSET.sub("", text), dayfirst=bool(match) and day_first, tzinfos=_zone)
+    one, other = (read(default=default) for default in _UNLIKE)
     if one != other:
         raise ValueError(text)
     return one
@@ -175,7 +204,7 @@ def _job(where: str, row: dict[str, str], day_first: bool) -> TraceJob:
         try:
             time = _time(text, day_first)
             return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             fault = f"{text[:_MAX_TIME_LENGTH]!r} is not a date and time" if text else "is empty"
             raise TraceError(
                 f"{where}: {column}: {fault}; write it like 2026-04-22T21:10:34Z, or remove the row"
