@@ -129,6 +129,7 @@ def test_a_file_that_windows_saved_as_utf_16_reads_alike():
         ("*usual", "*other", 25, "unknown alias *other"),
         ("    paused", "\tpaused", 10, "is indented with a tab; use spaces"),
         ("max_runners: 6", "max_runners:\xa06", 7, "no-break space"),
+        ("url: ", "url:\xa0", 1, "github: has a no-break space"),
         ("github:", "```yaml\ngithub:", 1, "Markdown fence"),
     ],
 )

@@ -20,6 +20,7 @@ from pydantic import (
 T = TypeVar("T")
 
 SINGLE_WILL_DO = "x-single-will-do"
+NO_BREAK_SPACE = "has a no-break space, as text from a web page may; type an ordinary one"
 MAX_FAULTS = 20
 """Reported at once."""
 
@@ -63,7 +64,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def _about_key(key: str, known: set[str]) -> str:
     if "\N{NO-BREAK SPACE}" in key:
-        return "it has no-break spaces, as text from a web page may; type ordinary ones"
+        return f"it {NO_BREAK_SPACE}"
     return "put a space after its colon" if key.partition(":")[0] in known else suggest(key, known)
 
 

@@ -6,7 +6,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from runyard.config.base import MAX_FAULTS, Invalid
+from runyard.config.base import MAX_FAULTS, NO_BREAK_SPACE, Invalid
 from runyard.config.installation import Config
 from runyard.config.tree import MAX_FILE_BYTES, MAX_KEY_SHOWN, Fault, Node, read
 
@@ -68,6 +68,8 @@ def _describe(error: ErrorDetails, root: Node) -> Fault:
             key, node, line = f"{key}[{step}]", value[step], value[step].line
     if cause:
         message = str(cause)
+    elif node and isinstance(node.value, str) and ":\xa0" in node.value:
+        message = NO_BREAK_SPACE
     elif remedy := _REMEDIES.get(error["type"]):
         example = _EXAMPLES.get(str(steps[-1])) if error["type"] == "missing" else None
         message = remedy.format_map(error.get("ctx", {})) + (f", as in `{example}`" if example else "")

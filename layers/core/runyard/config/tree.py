@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from runyard.config.base import NO_BREAK_SPACE
+
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000
 """With aliases expanded."""
@@ -18,7 +20,7 @@ MAX_KEY_SHOWN = 80
 
 _SLIPS = {
     r" *\t\s*[^\s#]": "is indented with a tab; use spaces",
-    r"[^#\"']*\xa0": "has a no-break space, as text from a web page may; type an ordinary one",
+    r"[^#\"']*\xa0": NO_BREAK_SPACE,
     r"\s*```": "has a Markdown fence; remove the line",
 }
 """Lines that look right, and why YAML refuses them."""
