@@ -11,7 +11,10 @@ _STAMPED = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\dZ: (.*)")
 
 
 def printable(text: str) -> str:
-    return re.sub(r"[^ -~]+", " ", text).strip()[:MAX_DETAIL]
+    """At most `MAX_DETAIL` bytes even as JSON, so that no guests' words can make a report too large to send."""
+    text = re.sub(r"[^ -~]+", " ", text).strip()[:MAX_DETAIL]
+    escaped = text.count('"') + text.count("\\")
+    return text[: MAX_DETAIL - min(escaped, MAX_DETAIL // 2)]
 
 
 @dataclass

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from runyard.protocol.joining import BINDING_HEADER, JoinRequest
 from runyard.protocol.messages import FROM_HOST, MAX_MACHINES, MAX_MESSAGE_BYTES, TO_HOST, FromHost, ToHost
+from runyard_host.runner_log import printable
 from tests.bad_input import seeded, spoilt
 
 SECRET = "hush-hush"
@@ -131,8 +132,9 @@ def test_a_refused_join_is_not_quoted():
     assert SECRET not in str(caught.value)
 
 
-def test_a_report_of_the_most_machines_with_the_longest_details_fits_one_message():
-    machine = MACHINE | {"detail": "x" * 200, "epoch": 2**31 - 1, "unpublished_bytes": 2**63 - 1}
+@pytest.mark.parametrize("said", ["x", '"', "\\x", "\N{ROCKET}x"])
+def test_a_report_of_the_most_machines_with_the_longest_details_fits_one_message(said):
+    machine = MACHINE | {"detail": printable(said * 1000), "epoch": 2**31 - 1, "unpublished_bytes": 2**63 - 1}
     machines = {f"{n:063}": machine for n in range(MAX_MACHINES)}
 
     report = FROM_HOST.validate_python(FROM_HOSTS[0] | {"status": STATUS | {"machines": machines}})
