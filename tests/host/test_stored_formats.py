@@ -1,0 +1,128 @@
+"""What agents leave for their successors, and builds for hosts. A sample is never changed; a new format adds one."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from pydantic import ValidationError
+
+from runyard.images.aws import Shelves
+from runyard.images.manifest import MANIFEST, MAX_CHUNK, Manifest, Receipt, digest_of, receipt_key
+from runyard_host.driver import StartFailed
+from runyard_host.entry import Saved
+from runyard_host.files import FORMAT, Folder, NewerFormat
+from runyard_host.identity import Identity
+from runyard_host.images.packing import Built
+from runyard_host.instance import InstanceDriver
+from runyard_host.settings import Settings
+from runyard_host.vm.artifacts import ArtifactError, Artifacts
+from runyard_host.vm.records import Record, Records
+from tests.bad_input import seeded, spoilt
+from tests.core.test_stored_formats import holds
+
+SAMPLES = Path(__file__).with_name("samples")
+FIRST = SAMPLES / "format-1"
+
+
+@pytest.fixture
+def settings(tmp_path):
+    state = shutil.copytree(FIRST, tmp_path / "state")
+    return Settings(installation="t", join_url="", socket_url="", state_dir=state, data_dir=tmp_path)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def later(path):
+    return json.dumps(json.loads(path.read_bytes()) | {"version": 2}).encode()
+
+
+def test_the_current_format_has_a_sample():
+    assert (SAMPLES / f"format-{FORMAT}").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (Saved, "agent/desk.machine"),
+        (Record, "guests/desk.json"),
+        (Manifest, "image/manifest.json"),
+        (Receipt, "image/receipt.json"),
+    ],
+)
+def test_a_stored_file_opens_whole(kind, name):
+    stored = (FIRST / name).read_bytes()
+
+    assert holds(kind.model_validate_json(stored).model_dump(mode="json"), json.loads(stored))
+
+
+async def test_a_successor_is_the_same_host_has_joined_and_takes_no_second_job(settings):
+    identity = Identity(settings, SimpleNamespace(files=Folder(settings.state_dir / "agent")))
+
+    await identity.join()
+
+    assert identity.host == "m-b810ba18645071a0"
+    with pytest.raises(StartFailed, match="has had its job"):
+        await InstanceDriver(settings).start("second", None, "")
+
+
+def test_a_later_agents_folder_is_refused_and_left_as_it_is(settings):
+    (settings.state_dir / "agent/.format").write_text(str(FORMAT + 1))
+    before = contents(settings.state_dir)
+
+    with pytest.raises(NewerFormat, match="later release"):
+        Folder(settings.state_dir / "agent")
+    assert contents(settings.state_dir) == before
+
+
+def test_a_later_agents_record_of_a_guest_is_refused_and_left_as_it_is(settings):
+    path = settings.state_dir / "guests/desk.json"
+    path.write_bytes(stored := later(path))
+
+    with pytest.raises(NewerFormat):
+        Records(path.parent).load()
+    assert path.read_bytes() == stored
+
+
+def test_an_image_unpacks_and_is_the_one_that_its_receipt_names(tmp_path):
+    built = Built.read(FIRST / "image")
+
+    built.unpack("disk", tmp_path / "disk")
+
+    assert (tmp_path / "disk").read_bytes() == b"boot".ljust(2 * MAX_CHUNK, b"\0") + b"end"
+    assert Receipt.model_validate_json((FIRST / "image/receipt.json").read_bytes()).build == built.manifest.listed(
+        built.digest
+    )
+
+
+async def test_a_later_image_is_refused_and_a_later_receipt_is_left_for_the_release_that_wrote_it(moto, tmp_path):
+    s3, manifest = moto.client("s3"), later(FIRST / "image" / MANIFEST)
+    s3.create_bucket(Bucket="later")
+    s3.put_object(Bucket="later", Key=f"images/{digest_of(manifest)}/{MANIFEST}", Body=manifest)
+    s3.put_object(Bucket="later", Key=receipt_key("later"), Body=later(FIRST / "image/receipt.json"))
+    s3.put_object(Bucket="later", Key=receipt_key("ours"), Body=(FIRST / "image/receipt.json").read_bytes())
+
+    async def presign(key):
+        return s3.generate_presigned_url("get_object", {"Bucket": "later", "Key": key})
+
+    with pytest.raises(ArtifactError, match="install the current agent"):
+        await Artifacts(tmp_path, presign).image(digest_of(manifest))
+    assert Shelves(s3, "later").receipts().keys() == {"ours"}
+
+
+@seeded
+@given(spoilt(json.loads((FIRST / "image" / MANIFEST).read_bytes())))
+def test_any_image_manifest_is_refused_or_names_only_plain_files_and_can_be_listed(stored):
+    try:
+        manifest = Manifest.model_validate_json(stored)
+    except ValidationError:
+        return
+    assert Manifest.model_validate_json(manifest.model_dump_json()) == manifest
+    assert all(Path(name).name == name and name != ".." for name in manifest.files)
+    assert manifest.listed(digest_of(stored)).size == sum(
+        each.length for file in manifest.fetched.values() for each in file.chunks
+    )
