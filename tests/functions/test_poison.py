@@ -1,0 +1,71 @@
+"""A wake or an item that cannot be read holds up nothing else."""
+
+import json
+
+import pytest
+
+from runyard.records import Catalog, Demand, Host, LastPass, Volume
+from runyard.records.catalog import ImageBuild
+from runyard.store.items import encode
+from runyard_functions import environment, listen, reconcile
+from tests.bad_input import HUGE
+from tests.core.test_stored_formats import ITEMS, kind
+from tests.functions.deployed import context, sample
+
+
+def write(site, item):
+    site.moto.client("dynamodb").put_item(TableName=environment.setting("TABLE"), Item=item)
+
+
+def damaged(item):
+    return item | {"data": {"S": '{"key": ["hush"]}'}}
+
+
+def test_each_poisoned_wake_is_used_up_by_a_pass(site):
+    poisons = ["", "null", "[]", '{"at": {}}', '{"at": NaN}', f'{{"at": {HUGE}}}', "[" * 100_000]
+
+    for poison in poisons:
+        before = site.all(LastPass)
+        reconcile.handler({"Records": [{"body": poison}]}, context())
+        assert site.all(LastPass) != before, poison[:20]
+
+
+def test_a_job_gets_a_host_although_every_item_is_damaged(site, caplog):
+    site.store_secret(site.config.github.credentials, json.dumps({"token": site.github.pat}))
+    site.add_group()
+    site.github.knobs.poll_hold = 0.2
+    event = {"queued": [site.config.scale_sets[0].key]}
+    listen.handler(sample("listen-schedule"), context(seconds=31))
+    reconcile.handler(sample("reconcile"), context())
+    for item in (*site.items(), *ITEMS):
+        write(site, damaged(item))
+    site.configure()
+    site.github.end_session(site.github.scale_set("small"))  # as it does itself, 70 s after its id was lost
+    assert site.all(Catalog) == []
+    site.put(
+        Catalog(bundle="0" * 64, images={"default": [ImageBuild(digest="1" * 64, built_at=0, runner_version="2")]})
+    )
+    site.github.queue_job("small")
+
+    while not any(demand.assigned for demand in site.all(Demand)):
+        listen.handler(event, context(seconds=33))
+    reconcile.handler({}, context())
+
+    assert [host.key for host in site.all(Host)] == [instance.id for instance in site.aws.instances()] != []
+    assert "cannot be read; put it back from a backup" in caplog.text and "hush" not in caplog.text
+
+
+@pytest.mark.parametrize("harmed", ["workspace", "seat", "volume"])
+def test_a_workspace_with_a_damaged_item_is_left_exactly_as_it_is(site, harmed):
+    items = {kind(item): item for item in ITEMS if kind(item) in ("workspace", "seat")}
+    items["volume"] = encode(Volume(key="desk", of="workspace", revision=1))
+    for name, item in items.items():
+        data = json.dumps(json.loads(item["data"]["S"]) | {"key": "desk"})
+        item = item | {"sk": {"S": f"{name}#desk"}, "data": {"S": data}}
+        write(site, damaged(item) if name == harmed else item)
+    before = site.items()
+
+    reconcile.handler({}, context())
+
+    assert [item for item in site.items() if kind(item) in items] == before
+    assert site.all(LastPass)
