@@ -1,0 +1,128 @@
+"""Real handlers, agents and commands go through success and failure, and all that they emit is searched for secrets."""
+
+import base64
+import json
+import os
+
+import httpx
+from typer.testing import CliRunner
+
+from runyard.config.file import dump
+from runyard.records import StoredEvent
+from runyard_cli.main import app
+from runyard_local.github import HANG_UP
+from runyard_local.stack.hosts import DirectHosts, host_folders
+from tests.e2e.conftest import run_job
+from tests.e2e.scripted_host import ScriptedHost
+from tests.e2e.test_cli import OWN, PROVIDERS, SMALL
+
+PIECE = 24
+"""Characters of a secret that count as a leak, since errors cut what they quote short."""
+
+
+class WatchedHosts(DirectHosts):
+    def __init__(self):
+        self.settings = []
+
+    def boot(self, stack, instance_id, settings):
+        self.settings.append(settings)
+        return super().boot(stack, instance_id, settings)
+
+
+def leaks(secrets, emitted):
+    return [
+        (what, where)
+        for what, values in secrets.items()
+        for where, text in emitted.items()
+        if any(
+            piece in text
+            for value in values
+            for piece in (value[-PIECE:], value[max(0, len(value) - PIECE) // 2 :][:PIECE])
+        )
+    ]
+
+
+def test_no_secret_reaches_a_log_an_event_an_error_the_template_or_the_terminal(local_stack, monkeypatch, tmp_path):
+    hosts, emitted = WatchedHosts(), {}
+    stack = local_stack({"providers": PROVIDERS, "scale_sets": [SMALL, OWN]}, hosts=hosts)
+    github = stack.github
+    for name in [name for name in os.environ if name.startswith(("AWS_", "RUNYARD_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runyard.yaml").write_text(dump(stack.config))
+
+    def runyard(line):
+        result = CliRunner().invoke(app, line.split(), env=stack.environment, catch_exceptions=False)
+        assert result.exit_code in (0, 1) and result.output, result.output
+        return result
+
+    # Each call that carries a token fails once, and so does the job.
+    github.expire_tokens("installation", "admin", "queue")
+    for kind in ("installation_token", "registration_token", "admin_token", "poll"):
+        github.fail(kind, 503)
+    github.fail("generate_jit", HANG_UP, after=True)
+    job = run_job(stack, "false")
+    assert job.result == "failed"
+
+    # A machine joins, gets a JIT config, credentials and a link, and sends them back where they do not belong.
+    token = json.loads(runyard("hosts token create --json").stdout)["token"]
+    machine = ScriptedHost(stack, token)
+    machine.report({})
+    github.queue_job("own")
+    start = machine.expect("start")
+    access = machine.say("access", name=start.name, epoch=1).access
+    link = machine.say("fetch", key=f"images/{'0' * 64}/disk.zst").url
+    for secret in (start.jit_config, access.secret_key, access.session_token, link, token):
+        machine._socket.send(json.dumps({"type": "fetch", "host": secret, "serial": secret}))
+        reply = httpx.post(
+            stack.outputs["JoinUrl"], json={"token": secret * 9, "host": secret}, trust_env=False, timeout=60
+        )
+        emitted[f"a refused join {len(emitted)}"] = reply.text
+        assert reply.is_client_error
+    machine.say("notes", name=start.name, notes={"console": "it did not start"})
+    machine.report({start.name: {"state": "exited", "ending": "failed"}})
+    stack.wait_for(lambda: stack.logs("hosts").count("malformed") >= 5)
+
+    # Agents come with the spent token and with a garbled one, and a stranger guesses at the webhook.
+    for name, tried in (("spent", token), ("garbled", token * 9)):
+        settings = {key: hosts.settings[0][f"RUNYARD_{key}"] for key in ("INSTALLATION", "JOIN_URL", "SOCKET_URL")}
+        settings = {f"RUNYARD_{key}": value for key, value in (settings | {"TOKEN": tried, "DRIVER": "vm"}).items()}
+        hosts.boot(stack, name, settings | host_folders(stack, name))
+    stack.wait_for(lambda: "Retiring" in stack.logs("spent") and "Retiring" in stack.logs("garbled"))
+    reply = httpx.post(
+        stack.outputs["WebhookUrl"], headers={"x-hub-signature-256": "sha256=0"}, trust_env=False, timeout=60
+    )
+    emitted["a refused webhook"] = reply.text
+
+    lists = ("status", "events", "jobs ls", "runners ls", "hosts ls", "scale-sets inspect small", "doctor")
+    for line in (*(f"{each} --json" for each in lists), f"runners logs {start.name}", f"why {job.runner_name}"):
+        emitted[f"runyard {line}"] = runyard(line).output
+    emitted |= {f"the log {path.stem}": stack.logs(path.stem) for path in stack.sandbox.logs.iterdir()}
+    items = stack.client("dynamodb").scan(TableName=stack.outputs["Table"])["Items"]
+    emitted["the table"] = json.dumps([item for item in items if item["pk"]["S"] != "secrets"])
+    emitted["the template"] = json.dumps(stack.client("cloudformation").get_template(StackName=stack.config.name))
+    folders = stack.sandbox.root / "hosts"
+    emitted["the agents' state"] = str([path.read_bytes() for path in folders.glob("*/state/*/*")])
+
+    keys = [path.read_bytes() for path in folders.glob("*/state/agent/key")]
+    secrets = {
+        "the App's key": github.app_private_key.splitlines()[2:-2],
+        "the webhook's secret": [github.knobs.webhook_secret],
+        "GitHub's tokens": [each for each in github.model.tokens.grants if each != github.pat],
+        "what GitHub was sent": [
+            each
+            for call in github.calls.log
+            if (each := call.request.headers.get("authorization", "").partition(" ")[2])
+        ],
+        "JIT configs": [runner.jit_config for runner in github.runners(removed=True)],
+        "the registration token": [token],
+        "lent credentials": [access.secret_key, access.session_token, link],
+        "the hosts' role": [hosts.settings[0][f"AWS_{each}"] for each in ("SECRET_ACCESS_KEY", "SESSION_TOKEN")],
+        "the hosts' keys": [form for key in keys for form in (key.hex(), base64.b64encode(key).decode())],
+    }
+    assert all(values and min(map(len, values)) > 16 for values in secrets.values())
+    assert stack.run(stack.store.scan(StoredEvent)) and "Retrying" in stack.logs("listen") + stack.logs("reconcile")
+    assert leaks(secrets, {"the whole table": json.dumps(items)}), (
+        "the search must find the admin token where it is kept"
+    )
+    assert leaks(secrets, emitted) == []
