@@ -31,7 +31,7 @@ def _is_covered(message: dict[str, Any]) -> bool:
     try:
         wake = json.loads(message["body"])
         return recollection().covers(float(wake["at"]), routine=bool(wake.get("routine")))
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return False
 
 

@@ -137,7 +137,8 @@ class Agent:
             now: dict[str, Any] = {"machines": self._supervisor.reports()}
             if self._status.state == "ready":
                 now |= {"usable": self._driver.usable(), "disk_used_percent": self._driver.disk_used_percent()}
-                now["offers"] = self._driver.offers() if isinstance(self._driver, MovingDriver) else []
+                if isinstance(self._driver, MovingDriver):
+                    now |= {"offers": self._driver.offers(), "needs": self._driver.needs()}
             return Report(host=self._identity.host, serial=serial, status=self._status.model_copy(update=now))
 
         while True:

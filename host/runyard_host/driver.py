@@ -102,7 +102,10 @@ class MovableMachine(Machine, Protocol):
         ...
 
     async def bytes_to_save(self) -> int:
-        """About how much `suspend` would read, before compression."""
+        """About how much `suspend` would read, before compression.
+
+        During one it falls by what has been read, even to below zero.
+        """
         ...
 
     async def seal(self, access: GetAccess) -> Commit:
@@ -143,6 +146,10 @@ class MovingDriver(Driver, Protocol):
 
     def offers(self) -> list[str]:
         """The traits that a memory image may need of this host."""
+        ...
+
+    def needs(self) -> list[str]:
+        """The traits that the memory images of its machines would need, all together."""
         ...
 
     def save_rate(self) -> float:

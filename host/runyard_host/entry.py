@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -18,7 +19,7 @@ SUFFIX = ".machine"
 class Saved(BaseModel):
     """The part that outlives the agent's process."""
 
-    version: int = 1
+    version: Literal[1] = 1
     serial: int = 0
     epoch: int = 1
     spec: MachineSpec | None = None

@@ -17,7 +17,7 @@ from runyard.protocol.messages import MAX_MESSAGE_BYTES
 from runyard.stamp import current_build
 from runyard_host.agent import Abandoned, Agent
 from runyard_host.driver import Driver, Presign
-from runyard_host.files import Folder
+from runyard_host.files import Folder, NewerFormat
 from runyard_host.identity import JoinRefused
 from runyard_host.settings import EXIT_RETIRED, Settings
 from runyard_host.surroundings import Socket, Surroundings
@@ -52,7 +52,10 @@ def _surroundings(settings: Settings) -> Surroundings:
 
 
 async def _run(settings: Settings) -> int:
-    agent, code = asyncio.create_task(Agent(settings, _surroundings(settings)).run()), 0
+    async def serve() -> None:
+        await Agent(settings, _surroundings(settings)).run()
+
+    agent, code = asyncio.create_task(serve()), 0
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, agent.cancel)
     try:
@@ -62,6 +65,9 @@ async def _run(settings: Settings) -> int:
     except* (Abandoned, JoinRefused) as reasons:
         logger.error("Retiring: %s", reasons.exceptions[0])
         code = EXIT_RETIRED
+    except* NewerFormat as reasons:
+        logger.error("%s", reasons.exceptions[0])
+        code = 2
     return code
 
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-PIECE = 1 << 18
+PIECE = 1 << 20
 SLACK_SECONDS = 0.01
 """Lets the link make up for a sleep that ran over."""
 

@@ -111,7 +111,7 @@ class PlainQemu:
                 fds[name], ends[name] = listener.fileno(), socket.socket(socket.AF_UNIX)
                 ends[name].connect(str(directory / name))
             command = [*self._hardware.command(self._rig.shape, **fds), *arguments]
-            qemu = spawn(command, self._hardware.bundle, directory, sys.stderr.fileno(), list(fds.values()))
+            qemu = spawn(command, directory, sys.stderr.fileno(), list(fds.values()))
             stack.push_async_callback(qemu.kill)
             guest, qmp = await Channel.over(ends["channel"]), await Monitor.over(ends["monitor"])
             stack.callback(guest.close)

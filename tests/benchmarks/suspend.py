@@ -32,6 +32,7 @@ from tests.host.vm.rig import host_directory, rigged
 HERE = Path(__file__).parent
 UNCAPPED = float("inf")
 CONNECTIONS = 8
+STAGES = ("save", "compress", "upload")
 
 
 class Bucket:
@@ -117,10 +118,11 @@ class Bench:
         sent = stored - sum(commit.disk.size for commit in self.earlier)
         return {"s": seconds, "bytes": sent, "pause": max(pauses), "memory": own_memory("VmHWM")}
 
-    async def compress_alone(self):
-        """Seconds on one core for what the last suspend sent, and the bytes that went in and came out."""
+    async def compress_alone(self, commits, earlier_commits):
+        """Seconds on one core for what that suspend sent, and the bytes that went in and came out."""
         totals = [0, 0, 0]
-        for commit, earlier in zip(self.commits, self.earlier, strict=True):
+        self.bucket.set(UNCAPPED)
+        for commit, earlier in zip(commits, earlier_commits, strict=True):
             disk = await self.transfers.get_manifest(self.bucket.access, commit.disk, DiskManifest)
             memory = await self.transfers.get_manifest(self.bucket.access, commit.memory, MemoryManifest)
             for blob in (*disk.layers, memory.state):
@@ -170,15 +172,14 @@ async def measure(bench, rounds):
     await bench.refill(UNCAPPED, keep=True)
     estimate = sum([await machine.bytes_to_save() for machine in bench.machines])
     whole = await bench.suspend()
-    timings = [await bench.compress_alone() for _ in range(rounds)]
-    compress, raw, stored = map(statistics.median, zip(*timings, strict=True))
-    rate = stored / compress
-    bench.bucket.set(rate)
-    kept = bench.commits
+    kept, before_kept = bench.commits, bench.earlier
     samples = defaultdict(list)
     for number in range(rounds):
-        await bench.refill(rate)
-        for key, value in (await bench.suspend()).items():
+        # A shared machine's speed drifts, so each round has its own cap and its own ratio.
+        await bench.refill(UNCAPPED)
+        compress, raw, stored = await bench.compress_alone(kept, before_kept)
+        bench.bucket.set(rate := stored / compress)
+        for key, value in (await bench.suspend() | {"compress": compress, "rate": rate}).items():
             samples[key].append(value)
         samples["upload"].append(await bench.upload_alone(int(stored)))
         await bench.refill(rate)
@@ -188,7 +189,8 @@ async def measure(bench, rounds):
         await bench.refill(UNCAPPED)
         bench.transfers.dropping = True
         samples["save"].append((await bench.suspend())["s"])
-        shown = (f"{key} {samples[key][-1]:.2f}" for key in ("s", "ahead_s", "save", "upload", "pause"))
+        samples["ratio"].append(samples["s"][-1] / max(samples[key][-1] for key in STAGES))
+        shown = (f"{key} {samples[key][-1]:.2f}" for key in ("ratio", "s", "ahead_s", *STAGES, "pause"))
         print(f"round {number + 1}:", *shown, file=sys.stderr)
     bench.commits = kept
     bench.bucket.set(rate)
@@ -197,9 +199,9 @@ async def measure(bench, rounds):
     seconds = {
         "notice_to_safe_s": median["s"],
         "save_alone_s": median["save"],
-        "compress_alone_s": compress,
+        "compress_alone_s": median["compress"],
         "upload_alone_s": median["upload"],
-        "ratio_to_slowest_stage": median["s"] / max(median["save"], compress, median["upload"]),
+        "ratio_to_slowest_stage": median["ratio"],
         "pause_until_safe_s": median["pause"],
         "restore_s": restore,
         "pause_s": median["pause"] + restore,
@@ -211,8 +213,8 @@ async def measure(bench, rounds):
         "bytes_sent_after_uploading_ahead": int(median["ahead_bytes"]),
         "bytes_before_compression": int(raw),
         "bytes_to_save_estimate": estimate,
-        "codec_in_mb_per_s": round(raw / compress / 1e6),
-        "upload_cap_mb_per_s": round(rate / 1e6),
+        "codec_in_mb_per_s": round(raw / median["compress"] / 1e6),
+        "upload_cap_mb_per_s": round(median["rate"] / 1e6),
         "agent_peak_memory_mib": whole["memory"] // MIB,
         "agent_peak_memory_quarter_full_mib": quarter["memory"] // MIB,
     }
@@ -235,7 +237,7 @@ async def benchmark(builds, directory, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 101), metavar="N")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 101), metavar="N")
     parser.add_argument("--guests", type=int, default=2, choices=range(1, 65), metavar="N")
     parser.add_argument("--memory", type=int, default=2048, choices=range(512, 16385), metavar="MIB")
     parser.add_argument("--accelerator", default="tcg", choices=["tcg", "kvm"])

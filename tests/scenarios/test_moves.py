@@ -154,6 +154,36 @@ async def test_a_job_that_cannot_be_saved_is_stopped_in_time_and_the_record_says
     assert "could not be saved" in site.all(JobRecord)[0].removal.detail
 
 
+@pytest.mark.parametrize(("seconds_to_save", "result"), [(105, "succeeded"), (400, "failed"), (100_000, "failed")])
+@story
+async def test_a_slow_save_goes_on_only_if_it_may_end_in_time_so_that_the_runner_can_still_tell_github(
+    world, seconds_to_save, result
+):
+    site = world.install(config())
+    [job] = await under_way(world)
+    world.workshop.save_rate = 7 * GIB / seconds_to_save
+    notice_at = world.clock()
+
+    site.aws.interrupt(host_of(world, job))
+    await world.until(lambda: job.result, within=900)
+
+    assert job.result == result
+    assert result == "succeeded" or job.finished_at < notice_at + 120 - 26
+
+
+@story
+async def test_guests_are_given_nothing_that_only_some_of_their_providers_hosts_offer(world):
+    site = world.install(config(providers=[{"name": "own", "type": "token"}]))
+    better = own_machine(world, site)
+    better.driver.traits = ["cpu:better", *better.driver.traits]
+    await world.wait(30)
+    assert better.driver.avoids == []
+
+    own_machine(world, site, secret="second")
+
+    await world.until(lambda: better.driver.avoids == ["cpu:better"], within=30)
+
+
 @story
 async def test_when_not_all_fit_the_jobs_with_the_most_work_done_are_saved_whole(world):
     site = world.install(config(provider={"host_vcpus": [16]}))

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 QEMU = "qemu-system-x86_64"
@@ -15,7 +15,6 @@ LOADER = "ld-linux-x86-64.so.2"
 class Bundle:
     directory: Path | None
     """None stands for this machine's own programs."""
-    env: dict[str, str] = field(default_factory=dict)
 
     def command(self, program: str) -> list[str]:
         """The start of its command line. Raises `FileNotFoundError`."""

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from runyard.config.units import MIB
-from runyard.protocol.base import Digest
+from runyard.protocol.base import Digest, json_values
 from runyard.protocol.storage import MAX_OBJECTS, ObjectName
 from runyard_host.storage.errors import StorageError
 
@@ -19,8 +19,14 @@ MAX_PARTS = 10_000
 """S3's limit for one object."""
 MAX_LAYERS = 64
 MAX_SIZE = 1 << 46
+MAX_RESOLVED = 16_384
+"""Addresses that one network rule's names may open."""
+_MAX_VALUES = MAX_MANIFEST_BYTES // 30
+"""A part takes 3 values in 95 bytes. Denser JSON would take gigabytes to parse."""
 
 Size = Annotated[int, Field(ge=0, le=MAX_SIZE)]
+Opened = dict[str, Annotated[list[IPv4Address], Field(max_length=MAX_RESOLVED, fail_fast=True)]]
+"""For each list of names in a network policy, the addresses that a guest has been given for them."""
 
 
 class _Model(BaseModel):
@@ -37,7 +43,9 @@ class Part(_Model):
 class Blob(_Model):
     """One layer or stream: the parts of these objects, in order."""
 
-    objects: dict[ObjectName, Annotated[list[Part], Field(max_length=MAX_PARTS)]] = Field(max_length=MAX_OBJECTS)
+    objects: dict[ObjectName, Annotated[list[Part], Field(max_length=MAX_PARTS, fail_fast=True)]] = Field(
+        max_length=MAX_OBJECTS
+    )
 
     @property
     def stored_bytes(self) -> int:
@@ -61,6 +69,8 @@ class Manifest(_Versioned):
 
     @classmethod
     def parse(cls, stored: bytes) -> Self:
+        if len(stored) > MAX_MANIFEST_BYTES or json_values(stored) > _MAX_VALUES:
+            raise StorageError("its manifest is not valid: it is too large")
         try:
             if (found := _Versioned.model_validate_json(stored).format) > FORMAT:
                 raise StorageError(
@@ -80,7 +90,7 @@ class DiskManifest(Manifest):
     kind: Literal["disk"] = "disk"
     image: Digest
     size: Size
-    layers: list[Blob] = Field(max_length=MAX_LAYERS)
+    layers: list[Blob] = Field(max_length=MAX_LAYERS, fail_fast=True)
     """The oldest first."""
 
     @property
@@ -96,6 +106,8 @@ class MemoryManifest(Manifest):
     memory: Size
     address: IPv4Address
     """The guest's own, which it keeps if that is free."""
+    opened: Opened = {}
+    """The guest may have cached them, and would not look them up again."""
     state: Blob
     """QEMU's migration stream."""
     output: Blob

@@ -21,15 +21,28 @@ from runyard_host.storage.tasks import together
 M = TypeVar("M", bound=Manifest)
 
 PART_BYTES = 6 * MIB
-"""A part ends with the frame that takes it past this. S3 wants at least 5 MiB."""
+"""A part ends with the batch that takes it past this. S3 wants at least 5 MiB."""
+BATCH_BYTES = 4 * MIB
+"""Read and compressed in one go, since handing work to a thread takes CPU too."""
 CORES_PER_STREAM = 6
+
+
+class Meter:
+    """Counts what has been read for uploading, which is never far ahead of what has been sent."""
+
+    total = 0
+
+    def over(self, extents: Iterator[Extent]) -> Iterator[Extent]:
+        for extent in extents:
+            self.total += len(extent.data or b"")
+            yield extent
 
 
 class Transfers:
     def __init__(self, cores: int | None = None) -> None:
         cores = cores or len(os.sched_getaffinity(0))
         connections = max(8, min(2 * cores, MAX_CONNECTIONS))
-        self._frames_ahead = min(cores, CORES_PER_STREAM) + 1
+        self._batches_ahead = max(2, min(cores, CORES_PER_STREAM))
         self._streams = asyncio.Semaphore(connections // 2)
         self._parts = asyncio.Semaphore(connections)
         """Held for each part that is in memory for a connection."""
@@ -104,20 +117,32 @@ class Transfers:
     async def _packed(self, extents: Iterator[Extent]) -> AsyncGenerator[bytes]:
         """The bodies of the parts."""
         loop = asyncio.get_running_loop()
-        packing: deque[asyncio.Future[bytes]] = deque()
+        packing: deque[asyncio.Future[list[bytes]]] = deque()
         body: list[bytes] = []
         length, more = 0, True
         while more or packing:
-            if more and (extent := await loop.run_in_executor(self._waiting, next, extents, None)):
-                packing.append(loop.run_in_executor(self._codec, frames.pack, extent))
+            if more and (batch := await loop.run_in_executor(self._waiting, _batch, extents)):
+                packing.append(loop.run_in_executor(self._codec, _pack, batch))
             else:
                 more = False
-            if packing and (not more or len(packing) >= self._frames_ahead):
-                body.append(await packing.popleft())
-                length += len(body[-1])
+            if packing and (not more or len(packing) >= self._batches_ahead):
+                body += (pieces := await packing.popleft())
+                length += sum(map(len, pieces))
             if length >= PART_BYTES or (body and not more and not packing):
                 yield b"".join(body)
                 body, length = [], 0
+
+
+def _batch(extents: Iterator[Extent]) -> list[Extent]:
+    batch, length = [], 0
+    while length < BATCH_BYTES and (extent := next(extents, None)):
+        batch.append(extent)
+        length += len(extent.data) if extent.data else BATCH_BYTES // 1024
+    return batch
+
+
+def _pack(batch: list[Extent]) -> list[bytes]:
+    return [frames.pack(extent) for extent in batch]
 
 
 class _Upload:

@@ -43,7 +43,7 @@ class Arrival:
                 await Disk(vm, self.transfers).download(self.access, disk, self.artifacts.disk_of(disk.image))
             image = fetching.result()
             vm.spawn_qemu(hardware, hardware.receiving(shape) if memory else hardware.cold(shape, image), [])
-            await vm.connect_network([rule for policy in spec.network for rule in policy.rules], self.resolv_conf)
+            await vm.connect_network(spec.rules, self.resolv_conf, memory.opened if memory else {})
             await vm.attach()
             if memory:
                 await self._load(vm, memory)

@@ -62,7 +62,7 @@ async def check_confinement(hardware: Hardware, owner: str, data_dir: Path) -> N
             qemu = [*hardware.bundle.command(PROGRAM), "-accel", hardware.accelerator, *SANDBOX]
             command = [*confinement.for_qemu(_NO_GUEST, emulated=hardware.emulated), *qemu]
             idle = ["-nodefaults", "-machine", "none", "-display", "none", "-qmp", "stdio"]
-            await run_command(hardware.bundle, PROGRAM, [*command, *idle], QUIT_AT_ONCE)
+            await run_command(PROGRAM, [*command, *idle], QUIT_AT_ONCE)
         finally:
             await cgroups.remove(confinement.cgroup)
     except FAILURES as error:

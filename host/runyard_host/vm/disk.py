@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 from qemu.qmp import ExecuteError
 
-from runyard.protocol.storage import COMMIT_WITHIN, Stored
+from runyard.protocol.storage import COMMIT_WITHIN, LAYER, Stored
 from runyard_host.driver import GetAccess
 from runyard_host.storage.manifests import Blob, DiskManifest
 from runyard_host.storage.tasks import together
-from runyard_host.storage.transfers import Transfers
+from runyard_host.storage.transfers import Meter, Transfers
 from runyard_host.vm import qcow2
 from runyard_host.vm.errors import VmError
 from runyard_host.vm.hardware import DISK
@@ -42,6 +42,7 @@ class Disk:
     """The record lists a layer before QEMU has it, and after QEMU has dropped it. Either way it reads the same."""
 
     def __init__(self, vm: Vm, transfers: Transfers) -> None:
+        self.meter = Meter()
         self._vm = vm
         self._record = vm.record
         self._transfers = transfers
@@ -154,7 +155,8 @@ class Disk:
         self._vm.save()
 
     async def _upload(self, layer: Layer, access: GetAccess) -> Blob:
-        return await self._transfers.upload(access, "layer", qcow2.extents(self._path(layer), self._record.shape.disk))
+        extents = qcow2.extents(self._path(layer), self._record.shape.disk)
+        return await self._transfers.upload(access, LAYER, self.meter.over(extents))
 
     async def _nodes(self) -> dict[str, str]:
         """QEMU's name for each file that it has open."""

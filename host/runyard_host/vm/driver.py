@@ -68,7 +68,7 @@ class VmDriver:
             if self._settings.confine:
                 await checks.check_confinement(hardware, self._machines.owner, self._data_dir)
             await forwarding.allow(hardware.bundle, self._machines.owner)
-            platform = self._platform = Platform(hardware, setup.bundle, setup.guest_network)
+            platform = self._platform = Platform(hardware.avoiding(setup.avoid), setup.bundle, setup.guest_network)
             self._set_up.set()
             for shape in setup.shapes:
                 _in_background(self._templates.request(platform, shape), level=logging.WARNING)
@@ -106,6 +106,9 @@ class VmDriver:
 
     def offers(self) -> list[str]:
         return self._platform.hardware.offers if self._platform else []
+
+    def needs(self) -> list[str]:
+        return sorted({trait for vm in self._machines for trait in vm.record.needs})
 
     def save_rate(self) -> float:
         return SAVE_RATE_PER_CPU * min(len(os.sched_getaffinity(0)), MOST_CPUS_THAT_SAVE)
@@ -154,8 +157,7 @@ class VmDriver:
 
         arguments = hardware.cloning(spec.shape, template.memory)
         vm.spawn_qemu(hardware, arguments, [template.overlay(vm.directory)])
-        rules = [rule for policy in spec.network for rule in policy.rules]
-        network = vm.connect_network(rules, self._settings.resolv_conf)
+        network = vm.connect_network(spec.rules, self._settings.resolv_conf, {})
         # Both must be over before a failure of either is cleaned up after.
         for outcome in await asyncio.gather(network, restore(), return_exceptions=True):
             if outcome:

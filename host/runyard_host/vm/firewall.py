@@ -1,33 +1,37 @@
 """A machine's network policy as an nftables table of its own, which passes over every other interface's packets."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from ipaddress import IPv4Address
 
 from runyard.config.network import FORBIDDEN_RANGES, PRIVATE_RANGES, NetworkRule
 from runyard.protocol.messages import Refusal
+from runyard_host.storage.manifests import MAX_RESOLVED, Opened
 from runyard_host.vm.artifacts import Bundle
 from runyard_host.vm.link import TAP_PREFIX, Link
 from runyard_host.vm.processes import run
 
 MAX_REFUSALS = 256
 """Destinations that are remembered, each for an hour after its last refusal."""
-MAX_RESOLVED = 16_384
-"""Addresses that one rule's names may open."""
 QUERIES_PER_SECOND = 500
 CONNECTIONS_PER_SECOND = 1000
 """Slows a guest that would fill the connection table, which all of a host's guests share."""
 
 
-def resolved_set(index: int) -> str:
-    """Where the resolver puts the addresses of that rule's names."""
-    return f"resolved{index}"
+_RESOLVED = "names_"
 
 
-def ruleset(table: str, link: Link, rules: Sequence[NetworkRule]) -> str:
+def resolved_set(rule: NetworkRule) -> str:
+    """Where the resolver puts the addresses of that rule's names. It is called the same on any host."""
+    return _RESOLVED + hashlib.sha256(" ".join(sorted(rule.names)).encode()).hexdigest()[:16]
+
+
+def ruleset(table: str, link: Link, rules: Sequence[NetworkRule], opened: Opened) -> str:
+    elements = {name: f"elements = {_set(addresses)};" for name, addresses in opened.items() if addresses}
     resolved = [
-        f"set {resolved_set(index)} {{ type ipv4_addr; size {MAX_RESOLVED}; }}"
-        for index, rule in enumerate(rules)
-        if rule.names
+        f"set {name} {{ type ipv4_addr; size {MAX_RESOLVED}; {elements.get(name, '')} }}"
+        for name in sorted({resolved_set(rule) for rule in rules if rule.names})
     ]
     recent = f"size {MAX_REFUSALS}; flags dynamic, timeout; timeout 1h;"
     tap, dns = f'"{link.tap}"', f"ip daddr {link.gateway} meta l4proto {{ tcp, udp }} th dport"
@@ -88,10 +92,10 @@ table inet {table} {{
 
 
 def _openings(rules: Sequence[NetworkRule], *, private: bool) -> Iterator[str]:
-    for index, rule in enumerate(rules):
+    for rule in rules:
         if rule.private == private:
             destinations = [_set(rule.networks)] if rule.networks else []
-            destinations += [f"@{resolved_set(index)}"] if rule.names else []
+            destinations += [f"@{resolved_set(rule)}"] if rule.names else []
             yield from (f"ip daddr {to} {service} accept" for to in destinations for service in _services(rule.ports))
 
 
@@ -114,8 +118,18 @@ def _lines(lines: Iterable[str]) -> str:
     return "\n".join(lines)
 
 
-async def load(bundle: Bundle, table: str, link: Link, rules: Sequence[NetworkRule]) -> None:
-    await run(bundle, "nft", "-f", "-", stdin=ruleset(table, link, rules))
+async def load(bundle: Bundle, table: str, link: Link, rules: Sequence[NetworkRule], opened: Opened) -> None:
+    await run(bundle, "nft", "-f", "-", stdin=ruleset(table, link, rules, opened))
+
+
+async def opened(bundle: Bundle, table: str) -> Opened:
+    listing = json.loads(await run(bundle, "nft", "--json", "list", "table", "inet", table))
+    sets = (each["set"] for each in listing["nftables"] if "set" in each)
+    return {
+        each["name"]: list(map(IPv4Address, each.get("elem", [])))
+        for each in sets
+        if each["name"].startswith(_RESOLVED)
+    }
 
 
 async def remove(bundle: Bundle, table: str) -> None:

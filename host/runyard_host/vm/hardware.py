@@ -64,6 +64,11 @@ class Hardware:
     def needs(self) -> list[str]:
         return self.offers[:2]
 
+    def avoiding(self, traits: list[str]) -> Self:
+        """The same, giving guests the best CPU that is not among those, if there is one."""
+        models = sorted(self.models, key=lambda name: cpus.trait(self.accelerator, name) in traits)
+        return replace(self, models=tuple(models))
+
     def meeting(self, needs: list[str]) -> Self:
         """The same, with the CPU that a memory image was saved from."""
         for name in self.models:

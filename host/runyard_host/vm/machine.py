@@ -12,6 +12,7 @@ from pathlib import Path
 
 from runyard.config.network import NetworkRule
 from runyard.protocol.messages import MAX_CONSOLE, Refusal
+from runyard_host.storage.manifests import Opened
 from runyard_host.vm import cgroups, firewall, resolver
 from runyard_host.vm.artifacts import Bundle
 from runyard_host.vm.channel import Channel
@@ -71,7 +72,7 @@ class Vm:
             ours = {"monitor": monitor.fileno(), "channel": channel.fileno(), "tap": self.tap}
             definition = hardware.command(self.record.shape, durable=self.record.durable, **ours)
             command = [*prefix, *definition, *arguments, *suffix]
-            self.record.qemu = spawn(command, self._bundle, self.directory, self._open_errors(), [*ours.values()])
+            self.record.qemu = spawn(command, self.directory, self._open_errors(), [*ours.values()])
         self.save()
 
     async def attach(self) -> None:
@@ -82,9 +83,9 @@ class Vm:
         self._held.push_async_callback(self.monitor.close)
         self._attached = True
 
-    async def connect_network(self, rules: Sequence[NetworkRule], resolv_conf: Path) -> None:
+    async def connect_network(self, rules: Sequence[NetworkRule], resolv_conf: Path, opened: Opened) -> None:
         record = self.record
-        await firewall.load(self._bundle, record.table, record.link, rules)
+        await firewall.load(self._bundle, record.table, record.link, rules, opened)
         record.link.bring_up(self.tap)
         edits_sets = any(rule.names for rule in rules)
         command = [
@@ -94,8 +95,11 @@ class Vm:
             *resolver.arguments(record.table, record.link, rules, resolv_conf),
         ]
         with open(self.directory / _RESOLVER_LOG, "ab", opener=private) as queries:  # noqa: ASYNC230
-            record.resolver = spawn(command, self._bundle, Path("/"), queries.fileno())
+            record.resolver = spawn(command, Path("/"), queries.fileno())
         self.save()
+
+    async def opened(self) -> Opened:
+        return await firewall.opened(self._bundle, self.record.table)
 
     def check_resolver(self) -> None:
         if not (self.record.resolver and self.record.resolver.alive()):

@@ -12,7 +12,7 @@ from runyard.config.units import MIB
 from runyard_host.storage.frames import EXTENT_BYTES, Extent
 from runyard_host.vm.monitor import Monitor
 
-POLL_INTERVAL = 0.05
+POLL_INTERVAL = 0.1
 LOAD_DEADLINE = 120
 """For QEMU to take one frame, and to finish after the last."""
 
@@ -70,7 +70,7 @@ async def abandon(monitor: Monitor) -> None:
 
 async def _until_over(monitor: Monitor, states: set[str | None]) -> None:
     while (await monitor.execute("query-migrate")).get("status") not in states:
-        await asyncio.sleep(POLL_INTERVAL / 5)
+        await asyncio.sleep(POLL_INTERVAL / 10)
 
 
 @contextlib.contextmanager

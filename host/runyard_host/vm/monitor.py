@@ -14,6 +14,7 @@ from runyard_host.vm.errors import VmError
 from runyard_host.vm.hardware import CONSOLE_BYTES
 
 _ALIVE = {"running", "paused", "prelaunch", "inmigrate", "finish-migrate", "postmigrate"}
+_SOCKET_BUFFER = 1 << 22
 
 # It reports the end of every connection.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
@@ -77,6 +78,8 @@ class Monitor:
         await self.execute("migrate-set-capabilities", capabilities=capabilities)
         ours, theirs = socket.socketpair()
         with ours, theirs:
+            for end in (ours, theirs):  # or the two processes would wake each other every 100 KB
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
             self._client.send_fd_scm(theirs.fileno())
             theirs.close()
             await self.execute("getfd", fdname="migration")

@@ -47,6 +47,8 @@ class Movable(Runner):
         self._transfers = transfers
         self._activity = Activity(vm.record)
         self._memory_needed = vm.record.shape.memory
+        self._saved_at: int | None = None
+        """What the meter should show when the suspend that is under way is done."""
 
     async def wait(self) -> int | None:
         code = await super().wait()
@@ -57,6 +59,8 @@ class Movable(Runner):
 
     async def bytes_to_save(self) -> int:
         """The guest's word for its memory is taken, since a false one gains it only an earlier turn."""
+        if self._saved_at is not None:
+            return self._saved_at - self._disk.meter.total
         memory = self.vm.record.shape.memory
         with contextlib.suppress(*FAILURES, ValueError):
             needed = int(await self.ask("memory_needed", QUESTION_DEADLINE))
@@ -89,6 +93,8 @@ class Movable(Runner):
         except BaseException:
             await self.carry_on()
             raise
+        finally:
+            self._saved_at = None
 
     async def carry_on(self) -> None:
         record = self.vm.record
@@ -145,21 +151,23 @@ class Movable(Runner):
             # The network is kept busy with the disk while the guest sheds its cache, which may write some more.
             await disk.rotate(WORTH_A_LAYER)
             group.create_task(disk.upload_sealed(access))
-            await self.bytes_to_save()
+            self._saved_at = disk.meter.total + await self.bytes_to_save()
             await self._tidy("shed")
             await disk.rotate(WORTH_A_LAYER)
             group.create_task(disk.upload_sealed(access))
             async with migration.outgoing(self.vm.monitor) as stream, together() as last:
-                state = last.create_task(upload(access, "memory", stream))
+                state = last.create_task(upload(access, "memory", disk.meter.over(stream)))
                 await migration.stop_when_due(self.vm.monitor, int(RESEND_SHARE * self._memory_needed))
                 tip = last.create_task(disk.upload_tip(access))
                 output = last.create_task(upload(access, "output", _extents(self.said())))
+                opened = await self.vm.opened()
         stored = await disk.describe(access, tip.result())
         manifest = MemoryManifest(
             disk=stored.sha256,
             vcpus=record.shape.vcpus,
             memory=record.shape.memory,
             address=record.link.address,
+            opened=opened,
             state=state.result(),
             output=output.result(),
         )

@@ -12,22 +12,18 @@ from typing import NamedTuple
 from runyard_host.vm.artifacts import Bundle
 from runyard_host.vm.errors import VmError
 
-_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
-
-
-def environment(bundle: Bundle) -> dict[str, str]:
-    """Nothing of the agent's own, which may hold its token."""
-    return {"PATH": _PATH} | bundle.env
+_ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
+"""Nothing of the agent's own, which may hold its token."""
 
 
 async def run(bundle: Bundle, program: str, *arguments: str | Path, stdin: str = "") -> str:
-    return await run_command(bundle, program, [*bundle.command(program), *arguments], stdin)
+    return await run_command(program, [*bundle.command(program), *arguments], stdin)
 
 
-async def run_command(bundle: Bundle, program: str, command: Sequence[str | Path], stdin: str) -> str:
+async def run_command(program: str, command: Sequence[str | Path], stdin: str) -> str:
     """Its output. Cancelling waits for the program, so that whoever cleans up finds all that it made."""
     running = asyncio.ensure_future(
-        asyncio.to_thread(subprocess.run, command, input=stdin, capture_output=True, text=True, env=environment(bundle))
+        asyncio.to_thread(subprocess.run, command, input=stdin, capture_output=True, text=True, env=_ENVIRONMENT)
     )
     try:
         result = await asyncio.shield(running)
@@ -69,12 +65,12 @@ class Process(NamedTuple):
 _children: dict[Process, subprocess.Popen[bytes]] = {}
 
 
-def spawn(command: Sequence[str], bundle: Bundle, directory: Path, errors: int, fds: Sequence[int] = ()) -> Process:
+def spawn(command: Sequence[str], directory: Path, errors: int, fds: Sequence[int] = ()) -> Process:
     # Not asyncio's subprocess, which is killed when its loop closes.
     child = subprocess.Popen(
         command,
         cwd=directory,
-        env=environment(bundle),
+        env=_ENVIRONMENT,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=errors,

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from runyard.protocol.messages import Digest, Shape
 from runyard.protocol.storage import MachineKind
+from runyard_host.files import NewerFormat
 from runyard_host.storage.manifests import Blob
 from runyard_host.vm.confinement import Confinement
 from runyard_host.vm.link import Link
@@ -94,7 +95,9 @@ class Records:
         for path in self._directory.glob("*.json"):
             try:
                 record = Record.model_validate_json(path.read_bytes())
-            except ValidationError:
+            except ValidationError as error:
+                if any(each["loc"] == ("version",) for each in error.errors()):
+                    raise NewerFormat(path) from None
                 # A runner's record is not flushed, since it does not survive a loss of power either.
                 log.warning("dropping the unreadable record %s", path)
                 path.unlink()

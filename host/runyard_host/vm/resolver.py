@@ -51,12 +51,12 @@ def _only(names: set[str], servers: list[str]) -> Iterator[str]:
 def _openings(table: str, rules: Sequence[NetworkRule], names: set[str]) -> Iterator[str]:
     # dnsmasq heeds only the longest domain that matches, so each lists the sets of all the rules that cover it.
     for domain in sorted({name.removeprefix("*.") for name in names}):
-        sets = [
-            f"4#inet#{table}#{resolved_set(index)}"
-            for index, rule in enumerate(rules)
+        sets = {
+            f"4#inet#{table}#{resolved_set(rule)}"
+            for rule in rules
             if any(name == domain or _covers(name, f"*.{domain}") for name in rule.names)
-        ]
-        yield f"--nftset=/{domain}/{','.join(sets)}"
+        }
+        yield f"--nftset=/{domain}/{','.join(sorted(sets))}"
 
 
 def _covers(pattern: str, name: str) -> bool:

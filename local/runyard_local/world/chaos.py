@@ -53,6 +53,7 @@ class _Chaos:
             launch_raises_desired=random.random() < 0.8,
             pending_refuses_terminate=random.random() < 0.5,
         )
+        self._site.hosts_read_metadata = random.random() < 0.3
         first = self._providers[0]
         self._owners = Owners(self._site, first["name"], random, world.clock)
         self._has_workspaces = "workspaces" in first["serves"]
@@ -93,6 +94,7 @@ class _Chaos:
     async def run(self) -> None:
         world, random, network = self._world, self._random, self._world.network
         network.fault_rate, network.loss_rate = random.choice([0, 0.005, 0.03]), random.choice([0, 0.05, 0.3])
+        network.page_size = random.choice([None, None, 3, 10])
         tempers: list[Temper] = ["hangs", "crashes", "lifeless"]
         world.workshop.temper = lambda spec: random.choice(tempers) if random.random() < 0.03 else "well"
         end = world.clock() + STORM
@@ -131,6 +133,7 @@ class _Chaos:
     def _calm(self) -> None:
         world, site = self._world, self._site
         world.network.fault_rate = world.network.loss_rate = 0
+        world.network.page_size = None
         world.workshop.temper = lambda spec: "well"
         site.plane.up = site.plane.reaches_github = True
         world.workshop.uploads_fail = False
@@ -148,6 +151,7 @@ class _Chaos:
         mishaps: list[Callable[[], object]] = [
             plane.kill,
             github.expire_tokens,
+            lambda: github.rate_limit(random.choice([10, 90]), secondary=random.random() < 0.5),
             site.build_image,
             site.aws.restore_capacity,
             lambda: site.deploy(self._config(), new_hosts=random.random() < 0.5),

@@ -32,7 +32,7 @@ from runyard.webhooks import queued_for
 from runyard_local.autoscaling import AutoScaling
 from runyard_local.github import GitHub
 from runyard_local.memory_store import MemoryStore
-from runyard_local.world.network import INVOCATION, Invocation, Network
+from runyard_local.world.network import INVOCATION, Invocation, Network, Throttled
 from runyard_local.world.services import GitHubTransport, Pulse, RemoteFleet, RemoteStore
 from runyard_local.world.sockets import SocketGateway
 from runyard_local.world.storage import PlayedBucket
@@ -113,7 +113,7 @@ class ControlPlane:
                 return await handler()
             except asyncio.CancelledError:
                 self._clients.pop(function, None)
-            except (TimeoutError, Conflict, Refused):
+            except (TimeoutError, Throttled, Conflict, Refused):
                 logger.debug("%s failed", function, exc_info=True)
             except Exception as error:
                 self.crashes.append(error)

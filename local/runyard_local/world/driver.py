@@ -20,6 +20,7 @@ class PlayedDriver:
         self.machines: dict[str, PlayedMachine] = {}
         self.disk_used = 10
         self.traits = [TRAIT]
+        self.avoids: list[str] = []
         self._workshop = workshop
         self._host = host
         self._size = size
@@ -30,6 +31,7 @@ class PlayedDriver:
 
     async def set_up(self, setup: Setup) -> None:
         await asyncio.sleep(SET_UP_TIME)
+        self.avoids = setup.avoid
         if self._workshop.fault:
             raise HostFault(self._workshop.fault)
 
@@ -73,6 +75,9 @@ class PlayedDriver:
 
     def offers(self) -> list[str]:
         return self.traits
+
+    def needs(self) -> list[str]:
+        return [TRAIT] if self.machines else []
 
     def save_rate(self) -> float:
         return self._workshop.save_rate

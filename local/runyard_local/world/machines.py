@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from runyard.protocol.messages import MachineSpec, Notes
+from runyard.protocol.relay import Login
 from runyard.protocol.storage import Commit, Stored
 from runyard_host.driver import GetAccess, SaveFailed
 from runyard_local.github import GitHub, Job, Refusal, Runner
@@ -78,6 +79,7 @@ class PlayedMachine:
         self._link = link
         self._on_destroy = on_destroy
         self._published = self._sealed = self.contents.written
+        self._memory_sent = 0
         self._numbers = itertools.count()
         self._lines: list[str] = []
         self._printed = asyncio.Event()
@@ -188,13 +190,15 @@ class PlayedMachine:
         return self.contents.written - self._published
 
     async def bytes_to_save(self) -> int:
-        return self.spec.shape.memory
+        return self.spec.shape.memory - self._memory_sent
 
     async def _upload(self, access: GetAccess, size: int) -> Stored:
         contents = replace(self.contents)
-        for _ in range(10):  # in parts, so that machines share the link
+        parts = max(10, int(size / self._workshop.save_rate))  # so that machines share the link
+        for _ in range(parts):
             async with self._link:
-                await asyncio.sleep(0.01 + size / self._workshop.save_rate / 10)
+                await asyncio.sleep(0.01 + size / self._workshop.save_rate / parts)
+            self._memory_sent += 0 if self.running else size // parts
         granted = await access()
         if self._workshop.uploads_fail:
             raise SaveFailed("the bucket is not answering")
@@ -224,6 +228,7 @@ class PlayedMachine:
             raise
 
     async def carry_on(self) -> None:
+        self._memory_sent = 0
         if self.alive and not self._life:
             self._life = asyncio.create_task(self._work())
             if self.runner:
@@ -238,8 +243,5 @@ class PlayedMachine:
     async def in_use(self) -> bool:
         return self._workshop.clock() < self.in_use_until
 
-    async def open_ssh(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        raise ConnectionRefusedError("a played machine has no SSH server")
-
-    async def authorize_ssh(self, public_key: str) -> tuple[str, str]:
+    async def open_ssh(self, login: Login) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         raise ConnectionRefusedError("a played machine has no SSH server")

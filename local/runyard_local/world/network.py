@@ -1,18 +1,37 @@
 """What every call between the parts goes through: it takes time, is counted, and may go wrong."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar, get_args
+
+from botocore.exceptions import ClientError
 
 T = TypeVar("T")
-Fault = Literal["fail", "fail_after", "kill", "kill_after", "hang"]
+Fault = Literal["fail", "fail_after", "kill", "kill_after", "hang", "throttle", "slow", "late"]
+"""`slow` works after a while, as when an SDK tries again. `late` times out, and takes effect after that."""
 
 LATENCY = {"store": 0.005, "queue": 0.02, "gateway": 0.02, "bucket": 0.03, "github": 0.1, "autoscaling": 0.3}
 HANG = 12
+LONGEST_DELAY = 4
+_FAULTS: list[Fault] = [*get_args(Fault), "fail", "fail_after", "slow"]
+
+
+class Throttled(ClientError):
+    def __init__(self) -> None:
+        reply: Any = {
+            "Error": {"Code": "Throttling", "Message": "Rate exceeded"},
+            "ResponseMetadata": {"HTTPStatusCode": 400},
+        }
+        super().__init__(reply, "a call")
+
+
+async def _throttle() -> NoReturn:
+    raise Throttled
 
 
 @dataclass
@@ -38,13 +57,20 @@ class Network:
     """The share of functions' calls that go wrong."""
     loss_rate: float = 0
     """The share of one-way messages that are lost, repeated or delayed."""
+    page_size: int | None = None
+    """The most items that one read gives."""
     staged: Callable[[str, str], Fault | None] = lambda function, call: None
     """Decides the fate of a function's call, such as `store.put`."""
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By function and call."""
+    _stragglers: set[asyncio.Task[None]] = field(default_factory=set)
 
     async def call(
-        self, name: str, effect: Callable[[], Awaitable[T]], error: Callable[[], Exception] = TimeoutError
+        self,
+        name: str,
+        effect: Callable[[], Awaitable[T]],
+        error: Callable[[], Exception] = TimeoutError,
+        throttled: Callable[[], Awaitable[T]] = _throttle,
     ) -> T:
         """`name` is `SERVICE.OPERATION`. Calls made outside a function, as by a test, are never disturbed."""
         invocation = INVOCATION.get()
@@ -54,18 +80,28 @@ class Network:
         await asyncio.sleep(HANG if fault == "hang" else half)
         if fault in ("fail", "hang"):
             raise error()
-        value = await effect()
+        if fault == "late":
+            self._stragglers.add(task := asyncio.create_task(self._later(effect)))
+            task.add_done_callback(self._stragglers.discard)
+            raise error()
+        if fault == "slow":
+            await asyncio.sleep(self.random.uniform(0, LONGEST_DELAY))
+        value = await (throttled if fault == "throttle" else effect)()
         self._strike(invocation, fault == "kill_after")
         await asyncio.sleep(half)
         if fault == "fail_after":
             raise error()
         return value
 
+    async def _later(self, effect: Callable[[], Awaitable[object]]) -> None:
+        await asyncio.sleep(self.random.uniform(0, LONGEST_DELAY))
+        with contextlib.suppress(Exception):  # nobody hears its answer
+            await asyncio.wait_for(effect(), HANG)
+
     def _fault(self, invocation: Invocation, name: str) -> Fault | None:
         self.calls[invocation.function, name] += 1
         if self.fault_rate and self.random.random() < self.fault_rate:
-            faults: list[Fault] = ["fail", "fail", "fail_after", "fail_after", "kill", "kill_after", "hang"]
-            return self.random.choice(faults)
+            return self.random.choice(_FAULTS)
         return self.staged(invocation.function, name)
 
     def _strike(self, invocation: Invocation | None, kill: bool) -> None:

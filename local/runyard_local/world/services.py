@@ -1,9 +1,8 @@
 """The table, GitHub and Auto Scaling as the control plane's code reaches them, over the `Network`."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import httpx
 from botocore.exceptions import ClientError
@@ -19,7 +18,9 @@ from runyard_local.autoscaling.actions import ACTIONS
 from runyard_local.autoscaling.state import AwsError
 from runyard_local.github import HANG_UP, GitHub
 from runyard_local.serving import Held, Request, Response
-from runyard_local.world.network import Network
+from runyard_local.world.network import Network, Throttled
+
+T = TypeVar("T")
 
 
 class Pulse:
@@ -48,14 +49,22 @@ class Pulse:
 
 class RemoteStore(Store):
     def __init__(self, network: Network, table: Store) -> None:
-        self._call = network.call
+        self._network, self._call = network, network.call
         self._table = table
 
     async def get(self, kind: type[R], key: str) -> R | None:
         return await self._call("store.get", lambda: self._table.get(kind, key))
 
     async def partition(self, partition: Partition) -> list[Record]:
-        return await self._call("store.query", lambda: self._table.partition(partition))
+        """Others may write between its pages."""
+        size, found = self._network.page_size, list[Record]()
+        while True:
+            rest = await self._call("store.query", lambda: self._table.partition(partition))
+            if found:
+                rest = [each for each in rest if (each.kind, each.key) > (found[-1].kind, found[-1].key)]
+            found += rest[:size]
+            if size is None or len(rest) <= size:
+                return found
 
     async def scan(self, kind: type[R], *, after: str = "", limit: int | None = None, reverse: bool = False) -> list[R]:
         return await self._call(
@@ -84,10 +93,15 @@ class GitHubTransport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         name = f"github.{request.method}"
-        reply = await self._network.call(name, lambda: self._answer(request), lambda: httpx.ReadTimeout("timed out"))
+        reply = await self._network.call(
+            name, lambda: self._answer(request), lambda: httpx.ReadTimeout("timed out"), self._refuse
+        )
         if reply.status == HANG_UP:
             raise httpx.RemoteProtocolError("Server disconnected without sending a response.")
         return httpx.Response(reply.status, headers=reply.headers, content=reply.body)
+
+    async def _refuse(self) -> Response:
+        return self._network.random.choice([Response(429, b"", {"retry-after": "5"}), Response(503)])
 
     async def _answer(self, raw: httpx.Request) -> Response:
         if not self._reachable():
@@ -110,20 +124,26 @@ class GitHubTransport(httpx.AsyncBaseTransport):
 class _AutoScalingClient:
     """As much of boto3's client as the fleet uses, without the XML, which would take most of a run's time."""
 
-    def __init__(self, aws: AutoScaling) -> None:
+    def __init__(self, network: Network, aws: AutoScaling, *, throttles: bool) -> None:
+        self._network = network
         self._aws = aws
+        self._throttles = throttles
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         action = method.title().replace("_", "")
 
         def call(**request: Any) -> Any:
+            if self._throttles:
+                raise Throttled
             model = self._aws.model
             model.advance()
             self._aws.calls.counts[action] += 1
             try:
                 return ACTIONS[action](model, request)
             except AwsError as error:
-                raise ClientError({"Error": {"Code": error.code, "Message": str(error)}}, action) from None
+                fault = {"Code": error.code, "Message": str(error)}
+                reply: Any = {"Error": fault, "ResponseMetadata": {"HTTPStatusCode": error.status}}
+                raise ClientError(reply, action) from None
 
         return call
 
@@ -132,7 +152,7 @@ class _AutoScalingClient:
         return self
 
     def paginate(self, PaginationConfig: dict[str, int], **request: Any) -> Iterator[Any]:
-        request["MaxRecords"] = PaginationConfig["PageSize"]
+        request["MaxRecords"] = self._network.page_size or PaginationConfig["PageSize"]
         while True:
             yield (page := self.describe_auto_scaling_groups(**request))
             if not page.get("NextToken"):
@@ -140,26 +160,31 @@ class _AutoScalingClient:
             request["NextToken"] = page["NextToken"]
 
 
-class RemoteFleet(AutoScalingFleet):
+class RemoteFleet:
     def __init__(self, network: Network, aws: AutoScaling, stack_id: str) -> None:
-        client: Any = _AutoScalingClient(aws)
-        super().__init__(client, stack_id)
-        self._call = network.call
+        clients: list[Any] = [_AutoScalingClient(network, aws, throttles=each) for each in (False, True)]
+        self._fleet, self._throttled = (AutoScalingFleet(client, stack_id) for client in clients)
+        self._network = network
+
+    async def _call(self, name: str, call: Callable[[AutoScalingFleet], Awaitable[T]]) -> T:
+        return await self._network.call(
+            f"autoscaling.{name}", lambda: call(self._fleet), TimeoutError, lambda: call(self._throttled)
+        )
 
     async def groups(self) -> list[GroupState]:
-        return await self._call("autoscaling.describe", super().groups)
+        return await self._call("describe", lambda fleet: fleet.groups())
 
     async def provider_of(self, instance_id: str) -> str | None:
-        return await self._call("autoscaling.describe", partial(super().provider_of, instance_id))
+        return await self._call("describe", lambda fleet: fleet.provider_of(instance_id))
 
     async def launch(self, launch: Launch) -> Launched:
-        return await self._call("autoscaling.launch", partial(super().launch, launch))
+        return await self._call("launch", lambda fleet: fleet.launch(launch))
 
     async def terminate(self, instance_id: str) -> None:
-        await self._call("autoscaling.terminate", partial(super().terminate, instance_id))
+        await self._call("terminate", lambda fleet: fleet.terminate(instance_id))
 
     async def complete_hook(self, group: str, instance_id: str) -> None:
-        await self._call("autoscaling.complete_hook", partial(super().complete_hook, group, instance_id))
+        await self._call("complete_hook", lambda fleet: fleet.complete_hook(group, instance_id))
 
     async def resize(self, group: str, desired: int) -> None:
-        await self._call("autoscaling.resize", partial(super().resize, group, desired))
+        await self._call("resize", lambda fleet: fleet.resize(group, desired))

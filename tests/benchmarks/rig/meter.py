@@ -92,7 +92,7 @@ class MeteredNetwork(Network):
         super().__init__(random)
         self.latency = latency
 
-    async def call(self, name, effect, error=TimeoutError):
+    async def call(self, name, effect, *faults):
         loop, meter = asyncio.get_running_loop(), METER.get()
         half = self.latency(name.partition(".")[0]) / 2
         await asyncio.sleep(half + (meter.delay(loop.time()) if meter else 0))

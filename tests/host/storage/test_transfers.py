@@ -31,7 +31,7 @@ def on_each(bucket, call, action):
     objects._client(bucket.details).meta.events.register(f"before-call.s3.{call}", lambda **_: action())
 
 
-@pytest.mark.parametrize(("count", "parts"), [(0, []), (1, [1]), (14, [3])])
+@pytest.mark.parametrize(("count", "parts"), [(0, []), (1, [1]), (18, [3])])
 async def test_what_goes_up_comes_back_in_order(transfers, bucket, count, parts):
     extents = noise(count) + [Extent(99 * MIB, MIB, None), Extent(100 * MIB, 3, b"end")] * bool(count)
 
@@ -45,9 +45,9 @@ async def test_what_goes_up_comes_back_in_order(transfers, bucket, count, parts)
 
 async def test_more_parts_than_an_object_takes_go_into_another(transfers, bucket, monkeypatch):
     monkeypatch.setattr(module, "MAX_PARTS", 2)
-    blob = await transfers.upload(bucket.access, "layer", iter(noise(13)))
+    blob = await transfers.upload(bucket.access, "layer", iter(noise(17)))
     assert [len(each) for each in blob.objects.values()] == [2, 1]
-    assert await fetched(transfers, bucket, blob) == noise(13)
+    assert await fetched(transfers, bucket, blob) == noise(17)
 
 
 @pytest.mark.parametrize("harm", ["flipped", "truncated", "swapped", "deleted"])
@@ -115,7 +115,7 @@ async def test_reading_waits_for_a_stalled_bucket_and_cancelling_frees_all(trans
     upload.cancel()
     await asyncio.wait([upload])
 
-    assert next(read) <= 9 * 6 + 3
+    assert next(read) <= 9 * 8 + 2 * 4
     assert (transfers._parts._value, transfers._streams._value, bucket.unfinished()) == (8, 4, [])
 
 

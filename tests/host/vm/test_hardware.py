@@ -33,6 +33,13 @@ def test_a_guest_keeps_its_cpu_on_a_better_host_with_another_qemu():
     assert NEW.meeting(old.needs).needs == old.needs
 
 
+def test_a_guest_gets_the_best_cpu_that_the_providers_other_hosts_have_too():
+    old = replace(NEW, models=("haswell", "basic"))
+    shared = NEW.avoiding(sorted(set(NEW.offers) - set(old.offers)))
+    assert (shared.needs, set(shared.offers)) == (old.needs, set(NEW.offers))
+    assert NEW.avoiding(NEW.offers).needs == NEW.needs
+
+
 def test_a_host_refuses_memory_from_a_cpu_that_it_lacks():
     for lesser in (replace(NEW, models=("haswell",)), replace(NEW, accelerator="tcg", models=("basic",))):
         assert not set(NEW.needs) <= set(lesser.offers)

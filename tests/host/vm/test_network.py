@@ -5,8 +5,10 @@ import socket
 import pytest
 
 from runyard.config.network import NetworkPolicy
+from runyard.protocol.messages import MachineSpec
 from runyard_host.vm import forwarding
 from runyard_host.vm.artifacts import Bundle
+from tests.host.storage.bucket import open_bucket
 from tests.host.vm.conftest import GUEST_TEST, OTHER_PUBLIC, PRIVATE, PUBLIC
 from tests.host.vm.rig import NAME_SERVER
 
@@ -92,6 +94,24 @@ async def test_the_github_policy_opens_its_own_names_on_443_and_passes_no_other_
     name_server.terminate()
     asked = set(re.findall(r"query\[\w+\] (\S+)", (await name_server.stdout.read()).decode()))
     assert asked == {"github.com", "rebound.pkg.github.com", "x.actions.githubusercontent.com"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "after"), [("github.com", "open"), ("example.test", "closed")])
+async def test_an_address_that_a_name_opened_stays_open_after_a_move_unless_the_policy_has_changed(host, name, after):
+    job = f"trap 'kill $!' INT; sleep 600 & {probes('github.com:443')} wait; {probes(f'{PUBLIC}:443')}"
+    source = await host.start(job, NetworkPolicy(rules=[{"allow": "github.com"}]))
+    assert await anext(source.output()) == "github.com:443=open"
+    spec = MachineSpec(shape=host.rig.shape, network=[NetworkPolicy(rules=[{"allow": name}])])
+
+    with open_bucket() as bucket:
+        commit = await source.suspend(bucket.access)
+        await source.destroy()
+        moved = await host.driver.restore("runner-1", spec, commit, bucket.access)
+    await moved.carry_on()
+    await moved.interrupt()
+
+    assert [line async for line in moved.output()][-1] == f"{PUBLIC}:443={after}"
 
 
 async def test_policies_add_up_and_a_private_rule_is_the_way_into_a_vpc(host):

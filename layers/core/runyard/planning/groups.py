@@ -9,6 +9,7 @@ from runyard.planning.hosts import HostView
 from runyard.planning.removal import CALL_TIMEOUT
 from runyard.planning.state import GroupState
 from runyard.records import Launch, ProviderMemory
+from runyard.room import NO_ROOM
 
 REPLACEMENT_TIMEOUT = 60
 """How long a group may take over replacing a dead host before Runyard buys one itself."""
@@ -49,8 +50,9 @@ class Groups:
         promised: dict[str, list[Group]] = defaultdict(list)
         for provider, vcpus, market, count in coming:
             known = draft.config.providers_by_name.get(provider)
-            if known and (group := known.groups_by_size.get((vcpus, market))):
-                promised[provider] += [group] * count
+            # One of a size that has left the configuration takes no work, but counts against the limits.
+            group = known.groups_by_size.get((vcpus, market)) if known else None
+            promised[provider] += [group or Group(provider, vcpus, market, (), NO_ROOM)] * count
         return promised
 
     def _overdue(self, state: GroupState) -> bool:

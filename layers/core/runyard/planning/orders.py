@@ -1,5 +1,6 @@
 """Tells a host all that it should run, whenever its report says otherwise."""
 
+from collections import defaultdict
 from typing import Any
 
 from runyard.planning.actions import SendOrders
@@ -13,11 +14,12 @@ REPEAT_AFTER = 15
 
 
 def send_orders(draft: Draft, hosts: dict[str, HostView], recipes: Recipes) -> None:
+    uneven = _uneven_traits(hosts)
     for view in hosts.values():
         status, host = view.status, view.host
         if not (status and view.link and view.reachable) or host.released:
             continue
-        setup, setup_id = recipes.setup(view.provider)
+        setup, setup_id = recipes.setup(view.provider, uneven.get(host.provider, frozenset()))
         if status.setup_id == setup_id and _only_runs_jobs(draft, view):
             continue
         orders = _orders(draft, view, setup, setup_id)
@@ -26,6 +28,15 @@ def send_orders(draft: Draft, hosts: dict[str, HostView], recipes: Recipes) -> N
             if change != host.ordered or draft.due(host.ordered_at + REPEAT_AFTER):
                 view.host = draft.change(host, ordered=change, ordered_at=draft.now)
                 draft.calls.append(SendOrders(view.host, view.link, Orders(**orders)))
+
+
+def _uneven_traits(hosts: dict[str, HostView]) -> dict[str, frozenset[str]]:
+    """By provider, those that some of its hosts offer and others do not."""
+    kinds: dict[str, set[frozenset[str]]] = defaultdict(set)
+    for view in hosts.values():
+        if view.status and view.status.offers:
+            kinds[view.host.provider].add(frozenset(view.status.offers))
+    return {name: frozenset.union(*each) - frozenset.intersection(*each) for name, each in kinds.items()}
 
 
 def _only_runs_jobs(draft: Draft, view: HostView) -> bool:

@@ -110,8 +110,8 @@ class Seating:
         )
         seats = [seat for seat in seats if draft.state.table(Workspace)[seat.key].wish == "running"]
         jobs = [runner for runner in view.runners if self._is_movable(runner)] if view.evacuates_jobs else []
-        # A group's hosts are alike, and people's own may not be. A guest needs at most what its host offers.
-        needs = view.status.offers if view.status and not view.host.group else []
+        # People's own machines may differ. A group's are alike, and waiting for a better one would buy hosts for ever.
+        needs = view.status.needs if view.status and not view.host.group else []
         for index, seat in enumerate(seats):
             assert seat.need
             found = self._claim(provider, seat.need, len(seats) + len(jobs) - index, needs)

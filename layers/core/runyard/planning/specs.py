@@ -38,7 +38,7 @@ class _Book:
     catalog: Catalog
     rejected: list[str]
     recipes: dict[str, dict[str, Recipe]] = field(default_factory=dict)
-    setups: dict[str | None, tuple[Setup, str]] = field(default_factory=dict)
+    setups: dict[tuple[str | None, frozenset[str]], tuple[Setup, str]] = field(default_factory=dict)
 
 
 class Recipes:
@@ -62,13 +62,13 @@ class Recipes:
             }
         return self._recipes[scale_set.key]
 
-    def setup(self, provider: Provider | None) -> tuple[Setup, str]:
+    def setup(self, provider: Provider | None, avoid: frozenset[str]) -> tuple[Setup, str]:
         """With its id. None stands for a provider that has left the configuration."""
-        name = provider.name if provider else None
-        if name not in self._setups:
-            setup = self._setup(provider)
-            self._setups[name] = setup, fingerprint(setup.model_dump_json())
-        return self._setups[name]
+        key = provider.name if provider else None, avoid
+        if key not in self._setups:
+            setup = self._setup(provider).model_copy(update={"avoid": sorted(avoid)})
+            self._setups[key] = setup, fingerprint(setup.model_dump_json())
+        return self._setups[key]
 
     def _setup(self, provider: Provider | None) -> Setup:
         config, catalog = self._draft.config, self._catalog

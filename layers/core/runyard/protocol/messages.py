@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter
 
 from runyard.build import Build
-from runyard.config.network import NetworkPolicy
+from runyard.config.network import NetworkPolicy, NetworkRule
 from runyard.protocol.base import Digest as Digest
 from runyard.protocol.base import HostId as HostId
 from runyard.protocol.base import MachineName, Message
@@ -65,6 +65,10 @@ class MachineSpec(Message):
     publish_interval: int = 60
     suspend_after: int | None = None
 
+    @property
+    def rules(self) -> list[NetworkRule]:
+        return [rule for policy in self.network for rule in policy.rules]
+
 
 class Download(Message):
     url: str
@@ -81,6 +85,8 @@ class Setup(Message):
     """Those likely to be asked for, which are worth getting ready."""
     actions_runner: Download | None = None
     """For hosts that run jobs directly."""
+    avoid: list[Trait] = []
+    """What only some of the provider's hosts offer, so that a new guest that needed it could not move to the others."""
 
 
 class Orders(Message):
@@ -178,6 +184,8 @@ class HostStatus(Message):
     notice: Notice | None = None
     setup_id: Detail = ""
     offers: list[Trait] = Field(default=[], max_length=64)
+    needs: list[Trait] = Field(default=[], max_length=64)
+    """Of a host that is to take any of its machines."""
     at_risk: bool = False
     deadline: float | None = None
     """As its orders had them."""

@@ -9,6 +9,8 @@ from runyard.protocol.base import Digest, Message
 MAX_OBJECTS = 100
 COMMIT_WITHIN = 6 * 3600
 """An object that no commit has named this long after its upload began may be deleted."""
+LAYER = "layer"
+"""How the names of a disk's layers begin, after their epoch."""
 
 MachineKind = Literal["runner", "workspace"]
 ObjectName = Annotated[str, Field(pattern=r"^[0-9]{1,9}/[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
@@ -52,12 +54,18 @@ class Commit(Message):
     def names(self) -> set[str]:
         return self.disk.names | (self.memory.names if self.memory else set())
 
+    @property
+    def sources(self) -> list[str]:
+        """Patterns that cover its names, and no memory of another epoch. Its names are too many for an IAM policy."""
+        memory = [self.memory.manifest.partition("/")[0] + "/*"] if self.memory else []
+        return [f"*/{LAYER}-*", self.disk.manifest, *memory]
+
     def without_memory(self) -> Self:
         return self.model_copy(update={"memory": None, "needs": []})
 
 
 class Access(Message):
-    """Short-lived credentials that read all of one machine's objects, and write those of one epoch."""
+    """Short-lived credentials that read what one machine's last commit needs, and write the objects of one epoch."""
 
     bucket: str
     region: str

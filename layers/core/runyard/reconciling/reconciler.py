@@ -25,14 +25,12 @@ logger = logging.getLogger("runyard")
 
 
 async def read_state(store: Store) -> State:
-    control, *rest = await asyncio.gather(
-        store.partition("control"), store.partition("fleet"), store.partition("links")
-    )
-    state = State(chain(control, *rest))
+    control, rest = await asyncio.gather(store.partition("control"), store.partitions("fleet", "links"))
+    state = State(chain(control, rest))
     # The listener may have written between the reads. Its older count has a job as waiting that is running or over.
     heard_at = {demand.key: demand.heard_at for demand in state.all(Demand)}
     if any(binding.at > heard_at.get(binding.set_key, binding.at) for binding in state.all(Binding)):
-        return State(chain(await store.partition("control"), *rest))
+        return State(chain(await store.partition("control"), rest))
     return state
 
 

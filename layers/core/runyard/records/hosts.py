@@ -48,10 +48,6 @@ class MachineNotes(Record, partition="notes", kind="notes"):
     notes: Notes
     expires_at: float
 
-    @property
-    def expiry(self) -> float:
-        return self.expires_at
-
 
 class JoinToken(Record, partition="tokens", kind="token"):
     """Lets one machine join. The key is the token's SHA-256."""
@@ -61,7 +57,3 @@ class JoinToken(Record, partition="tokens", kind="token"):
     expires_at: float
     used_by: str | None = None
     """The public key that spent it."""
-
-    @property
-    def expiry(self) -> float:
-        return self.expires_at
