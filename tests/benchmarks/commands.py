@@ -99,7 +99,7 @@ TIMED = [
 ELSEWHERE = {
     "demo": "runs a whole stack, and prints its own time",
     "local up": "runs a whole stack until Ctrl-C; `demo` starts the same one",
-    "image build": "builds a guest's whole system, as root",
+    "image build": "builds a guest's whole system, as root; see docs/images.md",
     "runners proxy": "carries an SSH session; see the benchmark `relay`",
     "workspace proxy": "carries an SSH session; see the benchmark `relay`",
 }
@@ -113,6 +113,7 @@ botocore.session.Session().create_client("cloudformation", "us-east-1", **keys)
 """,
 }
 """With none of our code, and no request."""
+_NO_COLLECTIONS = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)\n"
 SETTINGS = {
     "providers": [
         {"name": "default", "max_hosts": 500, "serves": ["runners", "workspaces"]},
@@ -219,6 +220,10 @@ def _cpu(*words, **options):
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
+def _floor(code):
+    return statistics.median(_cpu("-c", _NO_COLLECTIONS + code) for _ in range(5))
+
+
 def timed(runners, lines, moto_url):
     """By command, the CPU seconds of the command and of the warm function."""
     spent, times = [], {}
@@ -256,7 +261,7 @@ def main():
     for runners in SIZES:
         with ProcessPoolExecutor(1, spawn) as pool:
             results[runners] = pool.submit(timed, runners, lines, moto_url).result()
-    floors = {name: round(statistics.median(_cpu("-c", code) for _ in range(5)), 2) for name, code in FLOORS.items()}
+    floors = {name: round(_floor(code), 2) for name, code in FLOORS.items()}
     moto.terminate()
     header = ["CPU seconds", *(f"{part}, {runners:,}" for runners in SIZES for part in ("command", "function"))]
     rows = [[each, *(f"{part:.2f}" for size in SIZES for part in results[size][each])] for each in lines]
