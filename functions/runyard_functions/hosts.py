@@ -16,7 +16,7 @@ from runyard.hosting.volumes import Volumes
 from runyard.protocol.joining import PROOF_HEADER
 from runyard.protocol.messages import FROM_HOST, MAX_MESSAGE_BYTES, FromHost
 from runyard.protocol.storage import Access
-from runyard_functions.environment import client, logger, setting
+from runyard_functions.environment import client, deferred_client, logger, setting
 from runyard_functions.runtime import config, run, store, wake_reconcile
 
 GRANT_LIFETIME = 900
@@ -24,13 +24,17 @@ GRANT_LIFETIME = 900
 
 @logger.inject_lambda_context(clear_state=True)
 def handler(event: dict[str, Any], context: LambdaContext) -> dict[str, int]:
+    return run(serve(event, config().name, _inbox()))
+
+
+async def serve(event: dict[str, Any], installation: str, inbox: Inbox) -> dict[str, int]:
     request = APIGatewayWebSocketEvent(event)
     connection = request.request_context.connection_id
     try:
         if request.request_context.event_type == "CONNECT":
-            run(admit(store(), config().name, request.headers.get(PROOF_HEADER, ""), connection, time.time()))
+            await admit(inbox.store, installation, request.headers.get(PROOF_HEADER, ""), connection, inbox.clock())
         else:
-            run(_inbox().receive(_message(request.body or ""), connection))
+            await inbox.receive(_message(request.body or ""), connection)
     except Refused as refusal:
         logger.warning("Refused a host", reason=str(refusal), connection=connection)
         return {"statusCode": refusal.status}
@@ -48,11 +52,15 @@ def _message(body: str) -> FromHost:
 
 def _inbox() -> Inbox:
     volumes = Volumes(store(), _grant, wake_reconcile, time.time)
-    return Inbox(store(), ApiGateway(client("apigatewaymanagementapi")), _presign, volumes, wake_reconcile, time.time)
+    return Inbox(
+        store(), ApiGateway(deferred_client("apigatewaymanagementapi")), _presign, volumes, wake_reconcile, time.time
+    )
 
 
-async def _grant(prefix: str, epoch: int) -> Access:
-    return await S3Bucket(client("s3"), setting("BUCKET")).grant(client("sts"), setting("MACHINE_ROLE"), prefix, epoch)
+async def _grant(prefix: str, epoch: int, sources: list[str]) -> Access:
+    return await S3Bucket(client("s3"), setting("BUCKET")).grant(
+        client("sts"), setting("MACHINE_ROLE"), prefix, epoch, sources
+    )
 
 
 def _presign(key: str) -> str:

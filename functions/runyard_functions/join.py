@@ -20,8 +20,12 @@ from runyard_functions.runtime import config, deployment, journal, run, store
 
 @logger.inject_lambda_context(clear_state=True)
 def handler(event: dict[str, Any], context: LambdaContext) -> dict[str, Any]:
+    return run(serve(event, _admission()))
+
+
+async def serve(event: dict[str, Any], admission: Admission) -> dict[str, Any]:
     try:
-        link = run(_admission().join(_request(APIGatewayProxyEventV2(event))))
+        link = await admission.join(_request(APIGatewayProxyEventV2(event)))
     except Refused as refusal:
         logger.warning("Refused a join", reason=str(refusal))
         return _reply(refusal.status, message=str(refusal))

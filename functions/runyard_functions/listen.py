@@ -19,5 +19,10 @@ def handler(event: dict[str, Any], context: LambdaContext) -> None:
     services = Services(
         config(), deployment(), store(), github(RETRY_PATIENCE), metrics.journal(), wake_reconcile, time.time
     )
-    timeout_at = time.time() + context.get_remaining_time_in_millis() / 1000
-    run(listen(services, invocation=context.aws_request_id, timeout_at=timeout_at, queued=event.get("queued", [])))
+    run(serve(event, services, context.aws_request_id, context.get_remaining_time_in_millis() / 1000))
+
+
+async def serve(event: dict[str, Any], services: Services, invocation: str, time_left: float) -> None:
+    await listen(
+        services, invocation=invocation, timeout_at=services.clock() + time_left, queued=event.get("queued", [])
+    )

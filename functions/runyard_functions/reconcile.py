@@ -11,6 +11,7 @@ from runyard.announcer import announcer
 from runyard.bucket import S3Bucket
 from runyard.fleet import AutoScalingFleet
 from runyard.gateway import ApiGateway
+from runyard.planning import State
 from runyard.reconciling import Caller, Recollection, Reconciler
 from runyard_functions import metrics
 from runyard_functions.connections import github
@@ -26,25 +27,31 @@ def recollection() -> Recollection:
     return Recollection()
 
 
-def _is_covered(message: dict[str, Any]) -> bool:
+@logger.inject_lambda_context(clear_state=True)
+def handler(event: dict[str, Any], context: LambdaContext) -> None:
+    if state := run(serve(event, Reconciler(_caller(), metrics.journal(), recollection()))):
+        metrics.after_pass(state, time.time())
+
+
+async def serve(event: dict[str, Any], reconciler: Reconciler) -> State | None:
     """Under load wakes come faster than passes, and a backlog would keep passes going long after the load."""
+    messages = event.get("Records")
+    if messages and all(_is_covered(message, reconciler.recollection) for message in messages):
+        return None
+    return await reconciler.run()
+
+
+def _is_covered(message: dict[str, Any], recollection: Recollection) -> bool:
     try:
         wake = json.loads(message["body"])
-        return recollection().covers(float(wake["at"]), routine=bool(wake.get("routine")))
+        return recollection.covers(float(wake["at"]), routine=bool(wake.get("routine")))
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return False
 
 
-@logger.inject_lambda_context(clear_state=True)
-def handler(event: dict[str, Any], context: LambdaContext) -> None:
-    if (messages := event.get("Records")) and all(map(_is_covered, messages)):
-        return
+def _caller() -> Caller:
     fleet = AutoScalingFleet(client("autoscaling", LAUNCH_TIMEOUT), deployment().stack_id)
     gateway = ApiGateway(client("apigatewaymanagementapi"))
     bucket = S3Bucket(deferred_client("s3"), setting("BUCKET"))
     announce = announcer(lambda: client("sns"), setting("TOPIC"))
-    caller = Caller(
-        config(), deployment(), store(), github(RETRY_PATIENCE), fleet, gateway, bucket, announce, time.time
-    )
-    state = run(Reconciler(caller, metrics.journal(), recollection()).run())
-    metrics.after_pass(state, time.time())
+    return Caller(config(), deployment(), store(), github(RETRY_PATIENCE), fleet, gateway, bucket, announce, time.time)

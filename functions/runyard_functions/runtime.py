@@ -51,11 +51,15 @@ def journal() -> Journal:
     return Journal(store(), config().history)
 
 
+def wake_message(now: float, *, routine: bool) -> str:
+    return json.dumps({"at": now, "routine": routine})
+
+
 async def wake_reconcile(*, routine: bool = False) -> None:
     await asyncio.to_thread(
         client("sqs").send_message,
         QueueUrl=setting("WAKE_QUEUE"),
-        MessageBody=json.dumps({"at": time.time(), "routine": routine}),
+        MessageBody=wake_message(time.time(), routine=routine),
         MessageGroupId="reconcile",
         MessageDeduplicationId=uuid.uuid4().hex,
     )

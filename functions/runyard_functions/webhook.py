@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64decode
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,24 +17,31 @@ MAX_BODY_BYTES = 1 << 20
 
 @logger.inject_lambda_context(clear_state=True)
 def handler(event: dict[str, Any], context: LambdaContext) -> dict[str, Any]:
+    return serve(event, _config(), read_secret, wake_listener)
+
+
+def serve(
+    event: dict[str, Any], config: Any, secret: Callable[[str], str | None], wake: Callable[[bytes], object]
+) -> dict[str, Any]:
+    """`config` is the configuration as JSON, which spares loading its model."""
     headers = {name.lower(): value for name, value in event["headers"].items()}
     text = event.get("body") or ""
     body = b64decode(text) if event.get("isBase64Encoded") else text.encode()
     if len(body) > MAX_BODY_BYTES:
         return _reply(413, f"the body is over {MAX_BODY_BYTES} bytes")
-    secrets = read_secret(_config()["github"]["webhook_secret"]) or ""
+    secrets = secret(config["github"]["webhook_secret"]) or ""
     if not is_signed(body, headers.get("x-hub-signature-256", ""), secrets):
         return _reply(401, "the signature does not match the stored webhook secret")
     if headers.get("x-github-event") != "workflow_job":
         return _reply(200, "ignored: not a workflow_job")
     try:
-        queued = queued_for(_config(), json.loads(body))
+        queued = queued_for(config, json.loads(body))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return _reply(400, "the body is not a workflow_job in JSON; set the webhook's content type to application/json")
     if not queued:
         return _reply(200, "ignored: not a queued job for these scale sets")
     logger.info("A job is queued", scale_sets=queued, delivery=headers.get("x-github-delivery"))
-    wake_listener(json.dumps({"queued": queued}).encode())
+    wake(json.dumps({"queued": queued}).encode())
     return _reply(202, "the listener is woken")
 
 

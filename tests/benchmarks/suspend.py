@@ -150,10 +150,14 @@ class Bench:
         """Seconds until all run again."""
 
         async def restore(name, commit):
-            await (await self.driver.restore(name, self.spec, commit, self.bucket.access)).carry_on()
+            machine = await self.driver.restore(name, self.spec, commit, self.bucket.access)
+            await machine.carry_on()
+            return machine
 
         await asyncio.gather(*(machine.destroy() for machine in self.machines))
-        return (await timed(*map(restore, (machine.vm.record.name for machine in self.machines), self.commits)))[0]
+        seconds, moved = await timed(*map(restore, (each.vm.record.name for each in self.machines), self.commits))
+        await asyncio.gather(*(machine.destroy() for machine in moved))
+        return seconds
 
     async def _suspend(self, machine):
         """Also gives the seconds from QEMU's stop until the machine is safe."""
@@ -225,7 +229,9 @@ async def benchmark(builds, directory, options):
         rig.settings.accelerator = options.accelerator
         shape = rig.shape.model_copy(update={"memory": options.memory * MIB})
         driver = VmDriver(rig.settings, rig.presign, ["/usr/bin/python3", "-c", (HERE / "suspend_job.py").read_text()])
-        bench = Bench(driver, MachineSpec(shape=shape, env={"MEMORY": str(shape.memory)}), bucket)
+        bench = Bench(
+            driver, MachineSpec(shape=shape, env={"MEMORY": str(shape.memory), "LUMPED": str(options.lumped)}), bucket
+        )
         try:
             await driver.set_up(rig.setup.model_copy(update={"shapes": [shape]}))
             await bench.start(options.guests)
@@ -237,9 +243,10 @@ async def benchmark(builds, directory, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 101), metavar="N")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 101), metavar="N")
     parser.add_argument("--guests", type=int, default=2, choices=range(1, 65), metavar="N")
     parser.add_argument("--memory", type=int, default=2048, choices=range(512, 16385), metavar="MIB")
+    parser.add_argument("--lumped", action="store_true", help="keep what is incompressible in one place, at the end")
     parser.add_argument("--accelerator", default="tcg", choices=["tcg", "kvm"])
     options = parser.parse_args()
     if os.geteuid():

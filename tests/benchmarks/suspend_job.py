@@ -12,6 +12,8 @@ from pathlib import Path
 SHARES = {"heap": 0.3, "incompressible": 0.1, "written": 0.15, "read": 0.15}
 """Of the guest's memory. The last two are page cache."""
 MEMORY = int(os.environ["MEMORY"])
+LUMPED = os.environ["LUMPED"] == "True"
+"""Whether all that is incompressible is allocated last, and not along with the heap."""
 SAMPLE = 16 << 20
 
 
@@ -48,6 +50,12 @@ def copies(sample, kind, scale):
     return (memoryview(sample)[: wanted - at] for at in range(0, wanted, len(sample)))
 
 
+def allocate(scale):
+    kinds = [list(copies(heap, "heap", scale)), list(copies(noise, "incompressible", scale))]
+    pieces = [(0 if LUMPED else at / len(kind), piece) for kind in kinds for at, piece in enumerate(kind)]
+    return [bytes(piece) for _, piece in sorted(pieces, key=lambda each: each[0])]
+
+
 def write(name, scale):
     with Path(name).open("r+b" if Path(name).exists() else "wb") as file:
         file.writelines(copies(files, name, scale))
@@ -61,10 +69,7 @@ for scale in itertools.chain([0.25], itertools.repeat(1)):
     os.sync()
     print("waiting", flush=True)
     signal.sigwait([signal.SIGINT])
-    for kind, sample in ("heap", heap), ("incompressible", noise):
-        held[kind, scale] = held.get((kind, scale)) or list(map(bytes, copies(sample, kind, scale)))
-    if scale == 1:
-        held = {key: value for key, value in held.items() if key[1] == 1}
+    held = {scale: held.get(scale) or allocate(scale)}
     with Path("read").open("rb") as source:
         for piece in copies(files, "read", scale):
             source.read(len(piece))

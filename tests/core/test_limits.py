@@ -27,6 +27,7 @@ from runyard_host.vm import artifacts
 from runyard_local import trace
 from tests.bad_input import capped
 from tests.functions.deployed import context, sample
+from tests.scenarios.stories import config
 
 DIGITS = b"9" * 100_000
 DIGEST = b"a" * 64
@@ -172,6 +173,7 @@ REPORT = b'{"type":"report","host":"h","serial":'
 )
 def test_a_message_from_a_host(make, words, monkeypatch):
     monkeypatch.setattr(hosts, "_inbox", lambda: hosts.Inbox(*[None] * 6))
+    monkeypatch.setattr(hosts, "config", config)
 
     assert capped(partial(call, hosts, "hosts-report"), make) == words
 

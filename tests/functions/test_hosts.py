@@ -190,7 +190,7 @@ def test_only_a_host_that_confines_its_jobs_may_fetch_and_only_builds(site, answ
     assert bool(answers[0].url) == granted
 
 
-def test_access_reads_one_machines_objects_and_writes_one_epochs(site, answers):
+def test_access_reads_no_later_memory_image_and_writes_one_epochs_objects(site, answers):
     connect()
     give_runner(site, "mine", HOST)
     asked = []
@@ -201,8 +201,19 @@ def test_access_reads_one_machines_objects_and_writes_one_epochs(site, answers):
     say({"type": "access", "name": "mine", "epoch": 1})
 
     assert (answers[0].access.prefix, asked[0]["DurationSeconds"]) == ("runners/mine/", 900)
-    resources = [each["Resource"] for each in json.loads(asked[0]["Policy"])["Statement"]]
-    assert resources == ["arn:aws:s3:::bucket/runners/mine/*", "arn:aws:s3:::bucket/runners/mine/1/*"]
+    say({"type": "publish", "name": "mine", "epoch": 1, "commit": commit(memory="1/m")})
+    site.put(site.all(Volume)[0].but(epoch=3))
+    say({"type": "access", "name": "mine", "epoch": 3})
+
+    first, resuming = (
+        {
+            each["Action"][0]: [arn.removeprefix("arn:aws:s3:::bucket/runners/mine/") for arn in each["Resource"]]
+            for each in json.loads(call["Policy"])["Statement"]
+        }
+        for call in asked
+    )
+    assert first == {"s3:PutObject": ["1/*"]}
+    assert resuming == {"s3:PutObject": ["3/*"], "s3:GetObject": ["*/layer-*", "1/a", "1/*"]}
 
 
 def test_a_stale_epoch_cannot_publish(site, answers):

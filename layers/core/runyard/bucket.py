@@ -45,17 +45,20 @@ class S3Bucket:
             if errors := reply.get("Errors"):
                 raise OSError(f"S3 kept {len(errors)} objects: {errors[0].get('Code')}")
 
-    async def grant(self, sts: "STSClient", role: str, prefix: str, epoch: int) -> Access:
-        """The role reaches all machines' objects, and the session policy narrows that to one's."""
+    async def grant(self, sts: "STSClient", role: str, prefix: str, epoch: int, sources: list[str]) -> Access:
+        """The role reaches all machines' objects. The session may only write one epoch's, and read `sources`."""
         objects = f"arn:{role.split(':')[1]}:s3:::{self._name}/{prefix}"
         statements = [
-            {"Effect": "Allow", "Action": "s3:GetObject", "Resource": f"{objects}*"},
             {
                 "Effect": "Allow",
                 "Action": ["s3:PutObject", "s3:AbortMultipartUpload"],
-                "Resource": f"{objects}{epoch}/*",
-            },
+                "Resource": [f"{objects}{epoch}/*"],
+            }
         ]
+        if sources:
+            statements.append(
+                {"Effect": "Allow", "Action": ["s3:GetObject"], "Resource": [objects + each for each in sources]}
+            )
         reply = await asyncio.to_thread(
             sts.assume_role,
             RoleArn=role,

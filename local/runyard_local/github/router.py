@@ -1,7 +1,6 @@
 """From a request to its endpoint and back, with the call log and staged faults on the way."""
 
 import json
-import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -17,6 +16,7 @@ from runyard_local.github import (
     shapes,
 )
 from runyard_local.github.errors import Refusal
+from runyard_local.github.jobs import new_uuid
 from runyard_local.github.model import Model
 from runyard_local.github.routing import Exchange, Reply, Routes, Waiting
 from runyard_local.serving import Calls, Held, Request, Response
@@ -92,13 +92,13 @@ def _hold(waiting: Waiting, lock: AbstractContextManager[object], respond: Calla
 def _encode(x: Exchange, api: Routes, outcome: Outcome) -> Response:
     if isinstance(outcome, Response):
         return outcome
-    headers = x.reply_headers | {"X-GitHub-Request-Id": uuid.uuid4().hex}
+    headers = x.reply_headers | {"X-GitHub-Request-Id": new_uuid(x.model.random)}
     if isinstance(outcome, Refusal):
         headers |= outcome.headers
         outcome = Reply(outcome.status, outcome.body())
     knobs, quirky = x.model.knobs, api is service_api.routes
     if quirky:
-        headers["ActivityId"] = str(uuid.uuid4()) if knobs.backend == "pipelines" else ""
+        headers["ActivityId"] = new_uuid(x.model.random) if knobs.backend == "pipelines" else ""
     if outcome.json is None:
         return Response(outcome.status, b"", headers)
     body = json.dumps(shapes.recase(outcome.json, knobs.key_case if quirky else "camel")).encode()

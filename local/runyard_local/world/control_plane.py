@@ -1,11 +1,11 @@
-"""One deployment: what Lambda, SQS and EventBridge do around the functions' own logic."""
+"""One deployment: what Lambda, SQS and EventBridge do around the functions' handlers."""
 
 import asyncio
 import contextvars
 import itertools
 import json
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import httpx
@@ -14,33 +14,32 @@ from runyard.config import Config
 from runyard.deployment import Deployment
 from runyard.github.client import GitHub as GitHubClients
 from runyard.github.transport import Transport
-from runyard.hosting import Refused
 from runyard.hosting.admission import Admission
 from runyard.hosting.identity import IdentityCheck
 from runyard.hosting.inbox import Inbox
-from runyard.hosting.notices import take_announcement
-from runyard.hosting.proof import admit
 from runyard.hosting.volumes import Volumes
 from runyard.journal import Journal
-from runyard.listening import Services, listen
-from runyard.protocol.joining import PROOF_HEADER, JoinRequest
-from runyard.protocol.messages import FROM_HOST
+from runyard.listening import Services
 from runyard.reconciling import Caller, Recollection, Reconciler
 from runyard.records import Event
 from runyard.store import Conflict
-from runyard.webhooks import queued_for
+from runyard_functions import fleet_events, hosts, join, listen, reconcile, webhook
+from runyard_functions.runtime import wake_message
 from runyard_local.autoscaling import AutoScaling
 from runyard_local.github import GitHub
+from runyard_local.github.webhooks import Delivery
 from runyard_local.memory_store import MemoryStore
 from runyard_local.world.network import INVOCATION, Invocation, Network, Throttled
 from runyard_local.world.services import GitHubTransport, Pulse, RemoteFleet, RemoteStore
-from runyard_local.world.sockets import SocketGateway
+from runyard_local.world.sockets import SocketGateway, socket_event
 from runyard_local.world.storage import PlayedBucket
 
 T = TypeVar("T")
 
-TIMEOUTS = {"listen": 900, "reconcile": 30, "hosts": 10, "join": 10, "fleet_events": 10}
-VISIBILITY_TIMEOUT = 45
+TIMEOUTS = {"listen": 900, "reconcile": 30, "hosts": 10, "join": 10, "fleet_events": 15}
+VISIBILITY_TIMEOUT = 40
+BATCH = 10
+ATTEMPTS = 3
 _HOST_ROLE = "arn:aws:iam::000000000000:role/hosts"
 _IDENTITY = (
     '<GetCallerIdentityResponse xmlns="https://sts.amazonaws.com/doc/2011-06-15/"><GetCallerIdentityResult>'
@@ -86,7 +85,8 @@ class ControlPlane:
             transport=GitHubTransport(network, github, pulse, lambda: self.reaches_github), trust_env=False
         )
         self._clients: dict[str, GitHubClients] = {}
-        self._wakes = asyncio.Event()
+        self._webhook_secret = github.knobs.webhook_secret
+        self._queue: asyncio.Queue[str] = asyncio.Queue()
         self._numbers = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._spawn(self._serve_queue())
@@ -113,7 +113,9 @@ class ControlPlane:
                 return await handler()
             except asyncio.CancelledError:
                 self._clients.pop(function, None)
-            except (TimeoutError, Throttled, Conflict, Refused):
+                if function == "reconcile":
+                    self.recollection = Recollection()
+            except (TimeoutError, Throttled, Conflict):
                 logger.debug("%s failed", function, exc_info=True)
             except Exception as error:
                 self.crashes.append(error)
@@ -147,32 +149,39 @@ class ControlPlane:
     def _journal(self) -> Journal:
         return Journal(self._store, self.config.history, self.events.extend)
 
+    def enqueue(self, body: str = "{}") -> None:
+        self._queue.put_nowait(body)
+
     async def wake_reconcile(self, *, routine: bool = False) -> None:
+        body = wake_message(self.clock(), routine=routine)
+
         async def send() -> None:
-            self.network.post("queue", self._wakes.set)
+            self.network.post("queue", lambda: self.enqueue(body))
 
         await self.network.call("queue.send", send)
 
     async def _serve_queue(self) -> None:
-        async def reconcile() -> object:
-            parts = (
-                self._store,
-                self._github("reconcile", 1),
-                self._fleet,
-                self.sockets,
-                self.bucket,
-                self._announce,
-                self.clock,
-            )
-            caller = Caller(self.config, self.deployment, *parts)
-            return await Reconciler(caller, self._journal(), self.recollection).run()
-
-        while await self._wakes.wait():
-            self._wakes.clear()
-            await asyncio.wait([made := self.invoke("reconcile", reconcile)])
-            if made.cancelled() or made.result() is None:
+        """One batch at a time. One that fails holds up the rest until it is tried again."""
+        while True:
+            batch = [await self._queue.get()]
+            batch += [self._queue.get_nowait() for _ in range(min(BATCH - 1, self._queue.qsize()))]
+            for _ in range(ATTEMPTS):
+                if await self._reconcile({"Records": [{"body": body} for body in batch]}):
+                    break
                 await asyncio.sleep(VISIBILITY_TIMEOUT)
-                self._wakes.set()
+
+    async def _reconcile(self, event: dict[str, Any]) -> bool:
+        """Whether the function succeeded."""
+
+        async def serve() -> bool:
+            github = self._github("reconcile", reconcile.RETRY_PATIENCE)
+            parts = (self._store, github, self._fleet, self.sockets, self.bucket, self._announce, self.clock)
+            caller = Caller(self.config, self.deployment, *parts)
+            await reconcile.serve(event, Reconciler(caller, self._journal(), self.recollection))
+            return True
+
+        await asyncio.wait([made := self.invoke("reconcile", serve)])
+        return not made.cancelled() and bool(made.result())
 
     async def _schedule(self) -> None:
         """A rule fires anywhere within its minute, mostly at the same second."""
@@ -183,26 +192,21 @@ class ControlPlane:
             start = asyncio.get_running_loop().time() // 60 * 60
             await asyncio.sleep(start + second + (60 if minute else 0) - asyncio.get_running_loop().time())
             self.listen()
-            self._wakes.set()
+            self.enqueue()
 
-    def listen(self, queued: Collection[str] = ()) -> None:
-        parts = (self._store, self._github("listen", 15), self._journal(), self.wake_reconcile, self.clock)
-        services, name = Services(self.config, self.deployment, *parts), f"invocation-{next(self._numbers)}"
-        self.invoke(
-            "listen",
-            lambda: listen(services, invocation=name, timeout_at=self.clock() + TIMEOUTS["listen"], queued=queued),
-        )
+    def listen(self, payload: bytes = b"{}") -> None:
+        github, name = self._github("listen", listen.RETRY_PATIENCE), f"invocation-{next(self._numbers)}"
+        parts = (self._store, github, self._journal(), self.wake_reconcile, self.clock)
+        services = Services(self.config, self.deployment, *parts)
+        self.invoke("listen", lambda: listen.serve(json.loads(payload), services, name, TIMEOUTS["listen"]))
 
-    def webhook(self, body: bytes) -> None:
-        if queued := queued_for(self.config.model_dump(mode="json", include={"scale_sets"}), json.loads(body)):
-            self.listen(queued)
+    def deliver(self, delivery: Delivery) -> None:
+        event = {"headers": delivery.headers, "body": delivery.body.decode()}
+        config = self.config.model_dump(mode="json", include={"github", "scale_sets"})
+        webhook.serve(event, config, lambda reference: self._webhook_secret, self.listen)
 
     def announce(self, event: dict[str, Any]) -> None:
-        async def handle() -> None:
-            if await take_announcement(self._store, event["detail-type"], event["detail"], self.clock()):
-                await self.wake_reconcile()
-
-        self.invoke("fleet_events", handle)
+        self.invoke("fleet_events", lambda: fleet_events.serve(event, self._store, self.wake_reconcile, self.clock()))
 
     async def join(self, body: bytes) -> httpx.Response:
         sts = httpx.MockTransport(
@@ -210,24 +214,18 @@ class ControlPlane:
         )
         identity = IdentityCheck(httpx.AsyncClient(transport=sts, trust_env=False), "http://sts.invalid", _HOST_ROLE)
         parts = (self._store, self._journal(), identity, self._fleet.provider_of, self.clock)
-
-        async def handle() -> httpx.Response:
-            try:
-                await Admission(self.config, self.deployment.build, *parts).join(JoinRequest.model_validate_json(body))
-            except Refused as refusal:
-                return httpx.Response(refusal.status, text=str(refusal))
-            return httpx.Response(201)
-
-        return await asyncio.shield(self.invoke("join", handle)) or httpx.Response(500)
+        admission = Admission(self.config, self.deployment.build, *parts)
+        reply = await asyncio.shield(self.invoke("join", lambda: join.serve({"body": body.decode()}, admission)))
+        return httpx.Response(reply["statusCode"], text=reply["body"]) if reply else httpx.Response(500)
 
     async def _connect(self, connection: str, headers: dict[str, str]) -> bool:
-        async def handle() -> bool:
-            await admit(self._store, self.config.name, headers[PROOF_HEADER], connection, self.clock())
-            return True
-
-        return bool(await asyncio.shield(self.invoke("hosts", handle)))
+        reply = await asyncio.shield(self._serve_socket(socket_event(connection, "CONNECT", headers=headers)))
+        return bool(reply and reply["statusCode"] == 200)
 
     def _message(self, connection: str, text: str) -> None:
+        self._serve_socket(socket_event(connection, "MESSAGE", body=text))
+
+    def _serve_socket(self, event: dict[str, Any]) -> asyncio.Task[dict[str, int] | None]:
         volumes = Volumes(self._store, self.bucket.grant, self.wake_reconcile, self.clock)
         inbox = Inbox(self._store, self.sockets, str, volumes, self.wake_reconcile, self.clock)
-        self.invoke("hosts", lambda: inbox.receive(FROM_HOST.validate_json(text), connection))
+        return self.invoke("hosts", lambda: hosts.serve(event, self.config.name, inbox))

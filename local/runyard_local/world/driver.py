@@ -46,8 +46,7 @@ class PlayedDriver:
         await asyncio.sleep(RESTORE_TIME)
         if commit is None:
             return self._make(name, spec)
-        prefix, stored = (await access()).prefix, self._workshop.bucket.stored
-        _, contents = stored.get(prefix + (commit.memory or commit.disk).manifest, (0, None))
+        contents = self._workshop.bucket.read(await access(), (commit.memory or commit.disk).manifest)
         if not isinstance(contents, Contents):
             raise StartFailed("an object is missing or damaged")
         return self._make(name, spec, contents=replace(contents) if commit.memory else Contents(contents.written))

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 from websockets.exceptions import ConnectionClosedError
 
@@ -11,6 +12,10 @@ from runyard_local.world.network import Network
 
 LIFETIME = 2 * 3600
 IDLE_TIMEOUT = 600
+
+
+def socket_event(connection: str, kind: str, **rest: object) -> dict[str, Any]:
+    return {"requestContext": {"connectionId": connection, "eventType": kind}, **rest}
 
 
 class Connection:

@@ -1,6 +1,8 @@
 """The bucket, with the limits that a host's credentials would set."""
 
 from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from typing import Any
 
 from runyard.bucket import ACCESS_LIFETIME
 from runyard.protocol.storage import Access
@@ -14,12 +16,20 @@ class PlayedBucket:
         self._network = network
         self._clock = clock
 
-    async def grant(self, prefix: str, epoch: int) -> Access:
-        secrets = dict.fromkeys(("access_key", "secret_key", "session_token"), "played")
+    async def grant(self, prefix: str, epoch: int, sources: list[str]) -> Access:
+        secrets: Any = {"access_key": "played", "secret_key": "played", "session_token": " ".join(sources)}
         expires_at = self._clock() + ACCESS_LIFETIME
         return Access(
             bucket="b", region="r", endpoint="e", prefix=prefix, epoch=epoch, expires_at=expires_at, **secrets
         )
+
+    def read(self, access: Access, name: str) -> object:
+        """None if there is no such object."""
+        if self._clock() >= access.expires_at or not any(
+            fnmatchcase(name, each) for each in access.session_token.split()
+        ):
+            raise PermissionError(name)
+        return self.stored.get(access.prefix + name, (0, None))[1]
 
     def write(self, access: Access, name: str, content: object) -> None:
         if self._clock() >= access.expires_at or not name.startswith(f"{access.epoch}/"):

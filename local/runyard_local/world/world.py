@@ -79,8 +79,8 @@ class World:
 
     async def _step(self) -> None:
         for delivery in self.github.take_webhooks():
-            if delivery.action == "queued" and self.installations:
-                self.network.post("github", partial(self.installations[0].plane.webhook, delivery.body))
+            if self.installations:
+                self.network.post("github", partial(self.installations[0].plane.deliver, delivery))
         for installation in self.installations:
             installation.aws.tick()
             installation.plane.sockets.expire()

@@ -1,7 +1,6 @@
 """An installation in a world of its own, on a virtual clock."""
 
 import asyncio
-import importlib
 import json
 import multiprocessing
 import os
@@ -15,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from runyard.config import Config
+from runyard_functions.environment import logger
 from runyard_local.github import rest_api
 from runyard_local.world import World
 from runyard_local.world.installation import BUILD
@@ -25,7 +25,7 @@ from tests.benchmarks.rig.meter import MeteredLoop, MeteredNetwork, unmetered
 
 ASSUMED = LATENCY | {"hop": 0.028, "byte": 1 / 20e6}
 """Seconds for a call, for the queue to reach its function, and for each byte of a reply."""
-HANDLERS = ("webhook", "listen", "reconcile", "hosts", "fleet_events")
+HANDLERS = ("listen", "reconcile", "hosts", "fleet_events")
 LOG_EVENT_BYTES = 26
 STEP = 0.5
 
@@ -134,7 +134,7 @@ def _play(story, config_json, arguments, flat_latency):
         os.environ.update(services.environment(root, "http://127.0.0.1:9"))
         patches.enter_context(redirect_stdout(log))
         replacements = {
-            "runyard_functions.runtime.run": plane.run,
+            **{f"runyard_functions.{name}.run": plane.run for name in HANDLERS},
             "runyard_functions.runtime.current_build": lambda: BUILD,
             "runyard_local.world.installation.ControlPlane": plane.MeteredPlane,
             "aws_lambda_powertools.utilities.parameters.base.datetime": VirtualTime,
@@ -142,8 +142,7 @@ def _play(story, config_json, arguments, flat_latency):
         }
         for name, replacement in replacements.items():
             patches.enter_context(patch(name, replacement))
-        for name in HANDLERS:
-            importlib.import_module(f"runyard_functions.{name}")
+        logger.registered_handler.setStream(log)
         plane.MeteredPlane.cpu_takes_time = flat_latency is None
         try:
             return loop.run_until_complete(main())

@@ -1,4 +1,4 @@
-"""The world's control plane, with the deployed handlers in place of their logic."""
+"""The world's control plane, with each handler wired as it is deployed: to boto3 clients, and with its logs."""
 
 import asyncio
 import contextvars
@@ -20,10 +20,9 @@ from runyard_infra.limits import MEMORY_MB
 from runyard_local.serving import Request
 from runyard_local.world.control_plane import TIMEOUTS, ControlPlane
 from tests.benchmarks.rig.meter import MB_PER_VCPU, METER, Meter, unmetered
-from tests.benchmarks.rig.services import Services, lambda_context, socket_event
+from tests.benchmarks.rig.services import Services, lambda_context
 from tests.benchmarks.rig.table import ConditionFailed
 
-BATCH = 10
 PLATFORM_LOG_BYTES = 350
 """Lambda's own START, END and REPORT lines."""
 
@@ -100,7 +99,6 @@ class MeteredPlane(ControlPlane):
         boto3.setup_default_session()
         boto3.DEFAULT_SESSION.events.register("before-send", self.services.before_send)
         self.table = self._store = store()
-        self._queue = []
         self._hurried = False
 
     @contextmanager
@@ -187,29 +185,19 @@ class MeteredPlane(ControlPlane):
 
         return self._spawn(self._billed(function, work))
 
-    def enqueue(self, body="{}"):
-        self._queue.append(body)
-        self._wakes.set()
-
     async def wake_reconcile(self, *, routine=False):
-        self.services.counts["queue_requests"] += 1
         self.enqueue()
 
-    async def _serve_queue(self):
-        while await self._wakes.wait():
-            batch, self._queue = self._queue[:BATCH], self._queue[BATCH:]
-            if not batch:  # the minute's rule
-                batch = ["{}"]
-                self.services.counts["queue_requests"] += 1
-            self._wakes.clear()
-            self.services.counts["queue_requests"] += 2  # one to receive, and one to delete
-            self.services.watch("pass", asyncio.get_running_loop().time())
-            await self.handle("reconcile", {"Records": [{"body": body} for body in batch]})
-            if self._queue:
-                await asyncio.sleep(self.network.latency("hop"))
-                self._wakes.set()
+    async def _reconcile(self, event):
+        uncounted = sum(message["body"] == "{}" for message in event["Records"])  # sent by no handler
+        self.services.counts["queue_requests"] += uncounted + 2  # one to receive, and one to delete
+        self.services.watch("pass", asyncio.get_running_loop().time())
+        await self.handle("reconcile", event)
+        if not self._queue.empty():
+            await asyncio.sleep(self.network.latency("hop"))
+        return True
 
-    def listen(self, queued=()):
+    def listen(self):
         self.handle("listen", {})
 
     def deliver(self, delivery):
@@ -221,13 +209,8 @@ class MeteredPlane(ControlPlane):
     def announce(self, event):
         self.handle("fleet_events", json.loads(json.dumps(event)))
 
-    async def _connect(self, connection, headers):
-        reply = await asyncio.shield(self.handle("hosts", socket_event(connection, "CONNECT", headers=headers)))
-        return bool(reply and reply["statusCode"] == 200)
-
-    def _message(self, connection, text):
-        if self._hurried:
-            super()._message(connection, text)
-            return
-        self.services.counts["socket_messages"] += math.ceil(len(text) / 32_768)
-        self.handle("hosts", socket_event(connection, "MESSAGE", body=text))
+    def _serve_socket(self, event):
+        if "body" in event and self._hurried:
+            return super()._serve_socket(event)
+        self.services.counts["socket_messages"] += math.ceil(len(event.get("body", "")) / 32_768)
+        return self.handle("hosts", event)

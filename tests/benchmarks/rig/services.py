@@ -53,10 +53,6 @@ def lambda_context(function, request_id, remaining):
     )
 
 
-def socket_event(connection, kind, **rest):
-    return {"requestContext": {"connectionId": connection, "eventType": kind}} | rest
-
-
 class Services:
     """Subclasses say what becomes of the messages that functions send."""
 

@@ -13,8 +13,8 @@ from runyard.store import Store
 @dataclass(frozen=True)
 class Volumes:
     store: Store
-    grant: Callable[[str, int], Awaitable[Access]]
-    """For a prefix and an epoch."""
+    grant: Callable[[str, int, list[str]], Awaitable[Access]]
+    """For a prefix, an epoch, and the patterns of what may be read."""
     wake_reconcile: Callable[[], Awaitable[None]]
     clock: Callable[[], float]
 
@@ -24,7 +24,10 @@ class Volumes:
             return Ack(serial=request.serial)
         if (volume.holder, volume.epoch) != (request.host, request.epoch):
             return Ack(serial=request.serial, fenced=True)
-        return Ack(serial=request.serial, access=await self.grant(prefix(volume.of, volume.key), volume.epoch))
+        access = await self.grant(
+            prefix(volume.of, volume.key), volume.epoch, volume.head.sources if volume.head else []
+        )
+        return Ack(serial=request.serial, access=access)
 
     async def _first_of_runner(self, request: AskAccess) -> Volume | None:
         """Made only now, so that a short job costs no write."""
