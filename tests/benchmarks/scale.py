@@ -82,7 +82,7 @@ def planner_seconds():
     """The best of several, taken in turn, with a tenth of the runners still to be placed."""
     configuration, now = default_config(), time.time()
     states = {runners: busy(configuration, runners, now, waiting=runners // 10) for runners in (1000, 10_000)}
-    times = [{n: cpu(lambda s=s: plan(configuration, OFFLINE, s, now)) for n, s in states.items()} for _ in range(5)]
+    times = [{n: cpu(lambda s=s: plan(configuration, OFFLINE, s, now)) for n, s in states.items()} for _ in range(20)]
     return [min(each[runners] for each in times) for runners in states]
 
 

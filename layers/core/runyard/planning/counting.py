@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from runyard.config import ScaleSet
 from runyard.planning.corrections import Census, corrected_jobs
 from runyard.planning.draft import Draft
-from runyard.planning.removal import finished_job
 from runyard.planning.state import State
 from runyard.records import Binding, Demand, Runner, SetMemory, SetPause
 from runyard.records.memory import Wait
@@ -56,7 +55,7 @@ def count(draft: Draft) -> dict[str, Tally]:
     tallies = {key: Tally(each, draft.get(Demand, key)) for key, each in draft.config.sets_by_key.items()}
     censuses = {key: Census() for key in tallies}
     for runner in draft.all(Runner):
-        if runner.set_key in tallies and not finished_job(draft, runner):
+        if runner.set_key in tallies and runner.key not in draft.finished:
             _enter(draft, runner, tallies[runner.set_key], censuses[runner.set_key])
     for key, tally in tallies.items():
         _decide(draft, tally, censuses[key])
@@ -72,7 +71,7 @@ def _enter(draft: Draft, runner: Runner, tally: Tally, census: Census) -> None:
         tally.leaving += 1
     if runner.job_at is not None:
         census.with_job += 1
-        census.unannounced += draft.get(Binding, runner.key) is None
+        census.unannounced += runner.key not in draft.state.table(Binding)
         census.over += not serving
     elif serving and runner.state == "idle":
         census.idle_since = min(runner.since, census.idle_since or runner.since)

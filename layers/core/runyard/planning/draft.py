@@ -6,7 +6,7 @@ from typing import Any, cast
 from runyard.config import Config
 from runyard.planning.actions import Call, Plan, Write
 from runyard.planning.state import R, State
-from runyard.records import Demand, Event, Host, Record, Runner
+from runyard.records import Binding, Demand, Event, Host, Record, Runner
 from runyard.records.memory import Setback
 
 
@@ -21,6 +21,8 @@ class Draft:
         self.now = now
         self.state = state.copy()
         self.get, self.all = self.state.get, self.state.all
+        self.finished = {key: each for key, each in state.table(Binding).items() if each.job.result is not None}
+        """By runner, the jobs that GitHub says have ended."""
         self.calls: list[Call] = []
         self._observed = state
         self._touched: dict[tuple[type[Record], str], list[Event]] = {}

@@ -3,7 +3,7 @@
 from runyard.config.units import format_duration
 from runyard.planning.draft import Draft
 from runyard.planning.hosts import HostView
-from runyard.planning.removal import finished_job, remove
+from runyard.planning.removal import remove
 from runyard.planning.volumes import detach
 from runyard.protocol.messages import MachineReport
 from runyard.records import Runner, RunnerRemoval, Volume
@@ -22,7 +22,7 @@ def follow_move(
     request = draft.get(RunnerRemoval, runner.key)
     if request and request.force:
         runner = remove(draft, runner, "requested", f"asked for by {request.by}", force=True)
-    if finished_job(draft, runner) or (runner.removal and runner.removal.force):
+    if runner.key in draft.finished or (runner.removal and runner.removal.force):
         return lose(draft, runner, "its job ended while it was between hosts")
     if draft.due(volume.committed_at + MAX_PAUSE):
         return lose(draft, runner, f"no host resumed it within {format_duration(MAX_PAUSE)}")

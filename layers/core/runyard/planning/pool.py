@@ -8,7 +8,6 @@ from runyard.config import Group, Provider, RunnerSpec
 from runyard.planning.draft import Draft
 from runyard.planning.hosts import HostView
 from runyard.planning.market import Market
-from runyard.planning.removal import finished_job
 from runyard.planning.specs import Recipe
 from runyard.protocol.messages import MAX_MACHINES
 from runyard.records import ProviderClosure, Runner
@@ -50,16 +49,17 @@ class Pool:
     def _slot(self, view: HostView, room: Room) -> Slot:
         for seat in view.seats:
             room = room.less(seat.need or NO_ROOM)
-        now = soon = room
+        now, freed = room, NO_ROOM
         for runner in view.runners:
             now = now.less(runner.need)
-            if not self.is_ending(runner):
-                soon = soon.less(runner.need)
+            if self.is_ending(runner):
+                freed = freed.plus(runner.need)
+        soon = now if freed is NO_ROOM else now.plus(freed)
         return Slot(view, now if view.ready else NO_ROOM, soon, len(view.runners) + len(view.seats))
 
     def is_ending(self, runner: Runner) -> bool:
         draft = self._draft
-        removal, finished = self._newest.get(runner.key, runner).removal, finished_job(draft, runner)
+        removal, finished = self._newest.get(runner.key, runner).removal, draft.finished.get(runner.key)
         since = removal.at if removal else finished.at if finished else None
         return since is not None and not draft.due(since + STOP_TIMEOUT)
 

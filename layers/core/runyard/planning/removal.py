@@ -23,22 +23,16 @@ def remove(draft: Draft, runner: Runner, reason: RemovalReason, detail: str, *, 
     return draft.change(runner, removal=Removal(reason=reason, detail=detail, at=draft.now, force=force), retry_at=0)
 
 
-def finished_job(draft: Draft, runner: Runner) -> Binding | None:
-    binding = draft.get(Binding, runner.key)
-    return binding if binding and binding.job.result is not None else None
-
-
 def wind_down(draft: Draft) -> None:
     for runner in draft.all(Runner):
         if runner.removal:
             _advance(draft, runner, runner.removal)
-    for binding in draft.all(Binding):
-        if not draft.get(Runner, binding.key):
-            draft.calls.append(Archive(binding, binding))
+    runners = draft.state.table(Runner)
+    draft.calls += [Archive(each, each) for key, each in draft.state.table(Binding).items() if key not in runners]
 
 
 def _advance(draft: Draft, runner: Runner, removal: Removal) -> None:
-    finished = finished_job(draft, runner)
+    finished = draft.finished.get(runner.key)
     if runner.state != "exited":
         if not runner.deregistered:
             _deregister(draft, runner)

@@ -6,7 +6,7 @@ from runyard.planning import failures
 from runyard.planning.draft import Draft
 from runyard.planning.hosts import HostView
 from runyard.planning.moves import follow_move
-from runyard.planning.removal import finished_job, remove
+from runyard.planning.removal import remove
 from runyard.protocol.messages import MachineReport
 from runyard.records import Binding, Runner, RunnerRemoval, Volume
 
@@ -121,7 +121,7 @@ def _judge(draft: Draft, runner: Runner, view: HostView) -> Runner:
         return remove(draft, runner, "requested", f"asked for by {request.by}", force=request.force)
     if runner.removal or not draft.due(runner.retry_at):
         return runner
-    if (binding := finished_job(draft, runner)) and draft.due(binding.at + EXIT_TIMEOUT):
+    if (binding := draft.finished.get(runner.key)) and draft.due(binding.at + EXIT_TIMEOUT):
         return remove(draft, runner, "job_completed", "GitHub says that its job has ended")
     if runner.state == "ordered" and draft.due(runner.since + DELIVERY_TIMEOUT):
         if view.link and runner.github_id is not None and view.link.heard_at < runner.created_at:
