@@ -123,6 +123,21 @@ async def test_stepwise_never_picks_one_host_and_goes_back_to_none(world):
     await back_to_zero(world, within=30)
 
 
+@pytest.mark.parametrize("reserve", [{}, {"max_idle_age": "5m"}], ids=["lasting", "renewed"])
+@story
+async def test_under_stepwise_a_reserve_keeps_its_own_host_and_no_other(world, reserve):
+    site = world.install(config({"min_runners": 1} | reserve, provider=STEPWISE))
+    world.github.knobs.reassign_after = 10_000
+    await succeed(world, world.queue("small", 900, count=5), within=2000)
+    await world.wait(590)
+    assert sizes(site) == [4, 4, 4]
+
+    await world.until(lambda: sizes(site) == [4] and idle(world), within=60)
+
+    await world.wait(700)
+    assert len(site.aws.instances(terminated=True)) == 3
+
+
 @story
 async def test_another_type_and_zone_are_tried_before_on_demand(world):
     site = world.install(config())

@@ -34,9 +34,10 @@ class Tally:
         """Runners beyond those that jobs need."""
         return max(0, len(self.serving) - self.jobs)
 
-    def give_up(self, runner: Runner) -> None:
-        self.serving = [each for each in self.serving if each.key != runner.key]
-        self.leaving += 1
+    def give_up(self, *runners: Runner) -> None:
+        keys = {runner.key for runner in runners}
+        self.serving = [each for each in self.serving if each.key not in keys]
+        self.leaving += len(keys)
 
 
 def is_paused(scale_set: ScaleSet, state: State) -> bool:

@@ -4,6 +4,7 @@ from runyard.config import Config
 from runyard.deployment import Deployment
 from runyard.planning import reruns, upkeep, volumes, workspaces
 from runyard.planning.actions import Plan
+from runyard.planning.booting import note_failed_hosts
 from runyard.planning.counting import count
 from runyard.planning.draft import Draft
 from runyard.planning.groups import Groups, retry_launches
@@ -12,7 +13,7 @@ from runyard.planning.hosts import survey
 from runyard.planning.orders import send_orders
 from runyard.planning.placement import Placement
 from runyard.planning.pool import Pool
-from runyard.planning.release import note_failed_hosts, release
+from runyard.planning.release import release
 from runyard.planning.removal import wind_down
 from runyard.planning.runners import follow
 from runyard.planning.seating import Seating

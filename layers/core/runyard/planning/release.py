@@ -4,26 +4,16 @@ from runyard.build import Build
 from runyard.config import Provider
 from runyard.config.units import format_duration
 from runyard.planning.actions import CompleteHook, Disconnect, Terminate
+from runyard.planning.booting import boot_failure
 from runyard.planning.draft import Draft
 from runyard.planning.hosts import HostView, reason_to_leave
 from runyard.planning.removal import CALL_TIMEOUT
 from runyard.records import ProviderMemory
 
-BOOT_TIMEOUT = 600
-"""From the launch until the host takes work."""
-FIRST_BOOT_PAUSE = 30
-LONGEST_BOOT_PAUSE = 1800
 TERMINATION_CHECK = 5
 """Between looks at a terminating host, in case its lifecycle event is lost."""
 TERMINATION_WATCH = 120
 """After which the minute's pass is enough."""
-
-
-def note_failed_hosts(draft: Draft, hosts: dict[str, HostView]) -> None:
-    """Comes before placement, which would otherwise buy their replacements without a pause."""
-    for view in hosts.values():
-        if view.host.group and not view.host.released and (failure := _boot_failure(draft, view)):
-            _back_off(draft, view, failure)
 
 
 def release(draft: Draft, hosts: dict[str, HostView], build: Build) -> None:
@@ -57,8 +47,15 @@ def _fleets_idle_since(hosts: dict[str, HostView]) -> dict[str, float | None]:
     since: dict[str, list[float | None]] = {}
     for view in hosts.values():
         if not view.host.released:
-            since.setdefault(view.host.provider, []).append(view.host.empty_since)
+            since.setdefault(view.host.provider, []).append(_idle_since(view))
     return {name: None if None in times else max(each or 0 for each in times) for name, times in since.items()}
+
+
+def _idle_since(view: HostView) -> float | None:
+    """A reserve keeps its own host, but is not work, so it keeps no other."""
+    if view.runners and all(runner.state == "idle" for runner in view.runners):
+        return view.host.worked_at or None
+    return view.host.empty_since
 
 
 def _reason(draft: Draft, view: HostView, build: Build, fleet_idle_since: float | None) -> str | None:
@@ -67,7 +64,7 @@ def _reason(draft: Draft, view: HostView, build: Build, fleet_idle_since: float 
         return f"revoked by {view.link.revoked_by}"
     if not (host.group and view.empty):
         return None
-    if failure := _boot_failure(draft, view):
+    if failure := boot_failure(draft, view):
         return failure
     if reason := reason_to_leave(draft, view, build) or (host.draining if host.gently else None):
         return reason
@@ -79,29 +76,6 @@ def _reason(draft: Draft, view: HostView, build: Build, fleet_idle_since: float 
     if view.in_the_way:
         return "waiting work needs another host in its place"
     return _idleness(draft, view, view.provider, fleet_idle_since) if view.provider else None
-
-
-def _boot_failure(draft: Draft, view: HostView) -> str | None:
-    status = view.status
-    if status and status.state == "faulty":
-        return f"it cannot run machines: {status.detail}"
-    if view.booting and draft.due(view.host.launched_at + BOOT_TIMEOUT):
-        return f"it {'was not ready' if view.link else 'did not join'} within {BOOT_TIMEOUT // 60} minutes"
-    if view.booting and view.notice != "spot" and view.instance and not view.instance.counted:
-        return "it stopped before it was ready; see its console output in EC2"
-    return None
-
-
-def _back_off(draft: Draft, view: HostView, failure: str) -> None:
-    memory = draft.memory(ProviderMemory, view.host.provider)
-    if memory.booting and view.host.launched_at <= memory.booting.at:
-        return  # hosts that were launched together fail together, which is one failure
-    setback = draft.setback(
-        memory.booting, f"{view.host.key}: {failure}", first=FIRST_BOOT_PAUSE, most=LONGEST_BOOT_PAUSE
-    )
-    message = f"hosts of {memory.key} are failing: {setback.detail}"
-    event = draft.event(memory, "failing", message, failures=setback.failures, skipped_for=setback.until - draft.now)
-    draft.change(memory, event, booting=setback)
 
 
 def _idleness(draft: Draft, view: HostView, provider: Provider, fleet_idle_since: float | None) -> str | None:

@@ -29,9 +29,7 @@ def trim(draft: Draft, tally: Tally, hosts: dict[str, HostView], recipes: Recipe
 
     if (surplus := len(tally.serving) - tally.desired) > 0:
         detail = tally.wait.detail if tally.wait else f"the scale set needs only {tally.desired}"
-        given_up = {remove(draft, each, "scaled_down", detail).key for each in sorted(jobless, key=worth)[:surplus]}
-        tally.serving = [runner for runner in tally.serving if runner.key not in given_up]
-        tally.leaving += len(given_up)
+        tally.give_up(*(remove(draft, each, "scaled_down", detail) for each in sorted(jobless, key=worth)[:surplus]))
     elif surplus == 0 and not tally.leaving and all(runner.state == "idle" for runner in jobless):
         # One at a time: the next goes only once the last one's replacement has connected.
         oldest = min(jobless, key=lambda runner: (not outdated(runner), runner.created_at))
