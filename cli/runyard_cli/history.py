@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from runyard.github.errors import GitHubError
 
 RETRY_PATIENCE = 15
+_PARTLY_SAVED = "Only the newest runs were saved."
 
 app = typer.Typer()
 
@@ -37,6 +38,8 @@ def export(
     from runyard.github.errors import GitHubError
 
     scope, start = _repository(repository), int(times.since(since))
+    if start > time.time():
+        raise BadInput(f"--since: {since!r} is in the future; give a time that has passed, or a length such as 14d")
     token = tokens.for_github()
     if to and not os.access(to if to.exists() else to.parent, os.W_OK):
         raise BadInput(f"{to}: cannot be written; name a file in a folder of yours")
@@ -47,7 +50,12 @@ def export(
         if not jobs:
             raise _explain(error, token) from None
         _save(jobs, to, as_json)
-        raise Failure(*_explain(error, token).args, "Only the newest runs were saved.") from None
+        raise Failure(*_explain(error, token).args, _PARTLY_SAVED) from None
+    except KeyboardInterrupt:
+        if jobs:
+            _save(jobs, to, as_json)
+            output.note(_PARTLY_SAVED)
+        raise
     _save(jobs, to, as_json)
 
 
@@ -65,7 +73,7 @@ async def _fetch(scope: Scope, token: str, since: int, jobs: list[dict[str, Any]
     import httpx
 
     from runyard.github.transport import Transport
-    from runyard_local.simulator.history import History
+    from runyard_local.history import History
     from runyard_local.trace import row_of
 
     async with httpx.AsyncClient(follow_redirects=True) as http:  # a renamed repository redirects

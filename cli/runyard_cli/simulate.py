@@ -1,5 +1,6 @@
 """`runyard simulate`."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,6 +23,8 @@ CAVEAT = "These are models, not measurements. Jobs arrive as recorded, however l
 MAX_DAYS = 400
 CHART_COLUMNS = 72
 CHART_ROWS = 10
+_IN_ASCII = str.maketrans("█▒░│└─", "#+.|+-")
+_SHARES = ("slowdown", "instance_discount")
 
 _Row = tuple[str, dict[str, Any]]
 
@@ -56,7 +59,7 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     from runyard_local.simulator import POLICIES, compare, default_config
-    from runyard_local.simulator.comparison import assign
+    from runyard_local.simulator.comparison import assign, caveats
 
     for name in set(policy or ()) - POLICIES.keys():
         raise BadInput(f"--policy: unknown policy {name!r}; {suggest(name, POLICIES)}")
@@ -67,11 +70,14 @@ def simulate(
     results = compare(jobs, config, assumed, policy or POLICIES)
     summaries = {name: result.summary() for name, result in results.items()}
     chart = _chart(*next(iter(results.items())), start=jobs[0].at)
+    notes = caveats(config) if file else []
     if as_json:
-        rest = {"assumptions": assumed, "chart": chart, "note": CAVEAT}
+        rest = {"assumptions": assumed, "chart": chart, "note": " ".join([CAVEAT, *notes])}
         output.document({"jobs": len(jobs), "policies": summaries} | rest)
         return
     output.say(f"{output.count(len(jobs), 'job')} over {output.span(jobs[-1].at - jobs[0].at)}. {CAVEAT}")
+    for note in notes:
+        output.say(note)
     output.say()
     output.table(list(summaries.items()), _COLUMNS)
     _draw(chart)
@@ -86,9 +92,20 @@ def _assumptions(settings: list[str]) -> "Assumptions":
     for name in values.keys() - Assumptions.model_fields.keys():
         raise BadInput(f"--assume: unknown assumption {name!r}; {suggest(name, Assumptions.model_fields)}")
     try:
-        return Assumptions.model_validate(values)
+        return Assumptions.model_validate(
+            values | {name: _share(name, values[name]) for name in _SHARES if name in values}
+        )
     except ValidationError as error:
         raise BadInput(*(f"--assume {each['loc'][0]}: {each['msg'].lower()}" for each in error.errors())) from None
+
+
+def _share(name: str, text: str) -> float:
+    """A bare 10 is far more likely to mean 10% than ten times."""
+    number, percent, rest = text.partition("%")
+    with suppress(ValueError):
+        if not rest.strip() and (percent or float(number) <= 1):
+            return float(number) / (100 if percent else 1)
+    raise BadInput(f"--assume {name}: is a share; write a tenth as 10% or 0.1")
 
 
 def _config(file: Path) -> Config:
@@ -122,26 +139,32 @@ def _read(trace: Path, labels: list[str]) -> list["TraceJob"]:
 def _chart(policy: str, result: "Result", start: float) -> dict[str, Any]:
     from runyard_local.simulator.results import mean_vcpus
 
-    step = max(1, (max((span.end for span in result.paid), default=start) - start) / CHART_COLUMNS)
+    step = max(1, (max((span.end for span in result.paid + result.queued), default=start) - start) / CHART_COLUMNS)
     return {
         "policy": policy,
         "start": datetime.fromtimestamp(start, UTC),
         "step_s": round(step, 1),
-        "demand_vcpus": mean_vcpus(result.used, start, step, CHART_COLUMNS),
+        "demand_vcpus": mean_vcpus(result.queued + result.used, start, step, CHART_COLUMNS),
+        "running_vcpus": mean_vcpus(result.used, start, step, CHART_COLUMNS),
         "capacity_vcpus": mean_vcpus(result.paid, start, step, CHART_COLUMNS),
     }
 
 
 def _draw(chart: dict[str, Any]) -> None:
-    pairs = list(zip(chart["demand_vcpus"], chart["capacity_vcpus"], strict=True))
-    if not (top := max(map(max, pairs))):
+    columns = list(zip(chart["running_vcpus"], chart["demand_vcpus"], chart["capacity_vcpus"], strict=True))
+    if not (top := max(map(max, columns))):
         return
-    output.heading(f"Mean vCPUs under {chart['policy']}: █ running jobs, ░ paid for besides")
+    marks = _IN_ASCII if output.console().options.ascii_only else {}
+    legend = "█ running jobs, ▒ waiting jobs, ░ paid for besides".translate(marks)
+    output.heading(f"Mean vCPUs under {chart['policy']}: {legend}")
     for row in range(CHART_ROWS, 0, -1):
         level = top * (row - 0.5) / CHART_ROWS
-        cells = "".join("█" if demand >= level else "░" if paid >= level else " " for demand, paid in pairs)
+        cells = "".join(
+            "█" if running >= level else "▒" if demand >= level else "░" if paid >= level else " "
+            for running, demand, paid in columns
+        )
         scale = f"{top * row / CHART_ROWS:,.{0 if top >= 10 else 1}f}" if row % 5 == 0 else ""
-        output.say(f"{scale:>6} │{cells}".rstrip())
-    output.say(f"{0:>6} └{'─' * CHART_COLUMNS}")
+        output.say(f"{scale:>6} │{cells}".rstrip().translate(marks))
+    output.say(f"{0:>6} └{'─' * CHART_COLUMNS}".translate(marks))
     length = f"+{output.span(chart['step_s'] * CHART_COLUMNS)}"
     output.say(f"{'':8}{chart['start']:%Y-%m-%d %H:%M} UTC{length:>{CHART_COLUMNS - 20}}")

@@ -1,5 +1,9 @@
 import asyncio
 import json
+import os
+import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -9,7 +13,7 @@ import pytest
 from runyard.config.github import Scope
 from runyard.github.transport import Transport
 from runyard_local.github import GitHub
-from runyard_local.simulator.history import History
+from runyard_local.history import History
 from runyard_local.world.clock import VirtualLoop
 
 CSV = """created_at,started_at,completed_at,labels
@@ -64,7 +68,42 @@ def test_the_json_has_the_keys_that_others_script_against(simulate):
     for policy in document["policies"].values():
         assert policy.keys() >= {"cost_usd", "wait_p50_s", "wait_mean_s", "wait_p95_s", "utilisation", "jobs_lost"}
     chart = document["chart"]
-    assert all(used <= paid for used, paid in zip(chart["demand_vcpus"], chart["capacity_vcpus"], strict=True))
+    assert all(used <= paid for used, paid in zip(chart["running_vcpus"], chart["capacity_vcpus"], strict=True))
+
+
+def test_the_chart_shows_a_queue(simulate):
+    header, row, _ = CSV.splitlines(keepends=True)
+    crowd = header + row * 20
+    chart = simulate("-f two.yaml --policy runyard --json", crowd)["chart"]
+
+    assert (chart["demand_vcpus"][0], max(chart["running_vcpus"])) == (40, 10)
+    assert "│▒▒▒" in simulate("-f two.yaml --policy runyard", crowd)
+
+
+def test_the_chart_is_drawn_where_only_ascii_can_be_written(tmp_path):
+    (trace := tmp_path / "trace").write_text(CSV)
+    command = [sys.executable, "-c", "from runyard_cli.main import app; app()", "simulate", trace]
+
+    shown = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+    assert b"###" in shown
+
+
+def test_a_share_may_be_a_percentage(simulate):
+    assert simulate("--assume slowdown=10% --json")["assumptions"]["slowdown"] == 0.1
+
+
+def test_the_output_says_what_the_models_leave_out_of_a_file(simulate):
+    providers = "[{name: a, cpu_overcommit: 2}, {name: b, isolation: instance, instance_families: m7i}]"
+    Path("shared.yaml").write_text(
+        f"github: {{url: 'https://github.com/acme'}}\nproviders: {providers}\n"
+        "scale_sets: [{name: linux, max_runners: 5, providers: [a]}]"
+    )
+
+    for shown in (simulate("-f shared.yaml"), simulate("-f shared.yaml --json")["note"]):
+        for part in ("max_runners and max_age", "share a CPU on a are not slowed", "b is priced as m8id"):
+            assert part in shown
+    assert "not slowed" not in simulate("-f two.yaml")
 
 
 def test_jobs_go_to_the_scale_set_with_their_labels(simulate):
@@ -87,6 +126,8 @@ def test_githubs_json_gives_each_job_that_ran_once(simulate, text):
     [
         ("--assume bot=1", CSV, "did you mean 'boot'"),
         ("--assume boot=-1", CSV, "greater than or equal to 0"),
+        ("--assume slowdown=10", CSV, "10% or 0.1"),
+        ("--assume slowdown=ten%", CSV, "10% or 0.1"),
         ("--assume boot=nan", CSV, "finite"),
         ("--policy fast", CSV, "use one of"),
         ("--label linus", CSV, "did you mean 'linux'"),
@@ -125,6 +166,35 @@ def test_an_export_can_be_simulated(runyard, github, form):
     assert json.loads(runyard("simulate past --json").stdout)["jobs"] == 2
 
 
+def test_an_interrupted_export_saves_what_it_has(runyard, github, monkeypatch):
+    fetch = History.jobs
+
+    async def interrupted(*arguments):
+        async for job in fetch(*arguments):
+            yield job
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(60)
+
+    monkeypatch.setattr(History, "jobs", interrupted)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        shown = runyard(f"history export {github.config_url('acme/app')} -o past", 130).output
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+
+    assert "Only the newest runs" in shown
+    assert json.loads(runyard("simulate past --json").stdout)["jobs"] == 2
+
+
+def test_an_export_from_the_future_is_refused_and_leaves_the_file(runyard, github):
+    Path("past").write_text(CSV)
+
+    shown = runyard(f"history export {github.config_url('acme/app')} --since 2999-01-01 -o past", 2).output
+
+    assert "in the future" in shown
+    assert Path("past").read_text() == CSV
+
+
 def test_a_private_repository_needs_a_token(runyard, github, monkeypatch):
     monkeypatch.delenv("GH_TOKEN")
 
@@ -134,8 +204,8 @@ def test_a_private_repository_needs_a_token(runyard, github, monkeypatch):
 
 def test_an_export_gets_past_the_pages_the_search_limit_and_the_rate_limit(monkeypatch):
     monkeypatch.setattr("runyard_local.github.history_api.MAX_SEARCH_RESULTS", 20)
-    monkeypatch.setattr("runyard_local.simulator.history.MAX_SEARCH_RESULTS", 20)
-    monkeypatch.setattr("runyard_local.simulator.history.PAGE", 7)
+    monkeypatch.setattr("runyard_local.history.MAX_SEARCH_RESULTS", 20)
+    monkeypatch.setattr("runyard_local.history.PAGE", 7)
     loop, notes = VirtualLoop(began := int(time.time())), []
     github = GitHub(clock=loop.wall, rest_calls_per_hour=50)
 

@@ -1,12 +1,16 @@
 import random
+from pathlib import Path
 
 import pytest
 
 from runyard.config import Config
 from runyard_local.simulator import Assumptions, compare, default_config
+from runyard_local.simulator.comparison import assign
 from runyard_local.simulator.replay import replay
 from runyard_local.simulator.results import Span, Work, mean_vcpus
+from runyard_local.trace import read_trace
 
+TRACES = Path(__file__).parents[3] / "shared/data/traces"
 START = 1_800_000_000
 FIXED = 0.005 + 2.4 / 730
 
@@ -63,6 +67,38 @@ def test_the_boot_and_the_slowdown_can_be_changed():
     assert result.used == [pytest.approx(Span(START + 99, START + 209, 2))]
 
 
+def test_hosts_are_priced_by_their_family_and_the_peers_are_not():
+    usual, dear = (
+        compare(jobs((0, 100)), configured({"instance_families": each}), Assumptions(address_price=0, disk_price=0))
+        for each in ("m8id", "r8id")
+    )
+
+    assert [dear[name].cost / usual[name].cost for name in usual] == pytest.approx([1.275, 1.275, 1, 1], abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("provider", "runner", "size"),
+    [
+        ({"host_vcpus": [4, 64]}, {}, 32),
+        ({"host_vcpus": [4, 64, 96]}, {"vcpus": 48}, 64),
+        ({"host_vcpus": [4, 64]}, {"memory": "200GiB"}, 64),
+        ({"max_vcpus": 20}, {}, 16),
+    ],
+)
+def test_stepwise_has_32_vcpus_wherever_they_will_do(provider, runner, size):
+    [result] = compare(jobs((0, 100)), configured(provider, runner=runner), Assumptions(), ["stepwise"]).values()
+
+    assert [span.vcpus for span in result.paid] == [size]
+
+
+def test_a_replay_ends_after_the_idle_time_even_if_the_planner_keeps_an_empty_host(monkeypatch):
+    monkeypatch.setattr("runyard.planning.release._idleness", lambda *_: None)
+
+    result = replay(jobs((0, 100)), configured({"host_idle_minutes": 5}), Assumptions())
+
+    assert [span.end - START for span in result.paid] == [54 + 100 + 300 + 60 + 10]
+
+
 def test_max_runners_makes_jobs_queue():
     assert replay(jobs((0, 100), (0, 100)), configured(max_runners=1), Assumptions()).waits == [54, 163]
 
@@ -108,6 +144,32 @@ def test_no_decision_depends_on_later_jobs():
     earlier = [job for job in every if job.at < cut]
     whole, part = (replay(each, default_config(), Assumptions()) for each in (every, earlier))
     assert before_the_cut(whole) == before_the_cut(part) != []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("history", "most"),
+    [
+        ("iree", {"instance_per_job": 1.7, "stepwise": 1 / 2, "github_hosted": 1 / 4}),
+        ("bitcoin", {"stepwise": 1 / 2, "github_hosted": 1 / 4}),
+        ("tilelang-ascend", {"github_hosted": 1 / 3}),
+    ],
+)
+def test_real_histories_meet_the_targets_for_cost_and_wait(history, most):
+    if not (path := TRACES / f"{history}.csv").exists():
+        pytest.skip(f"an extra check, on a history that is not in the repository: {path} is absent")
+    work, _ = assign(read_trace(path), default_config())
+
+    results = compare(work, default_config(), Assumptions(), ["runyard", *most])
+
+    ours = results["runyard"].summary()
+    assert ours["jobs_lost"] == 0
+    for policy, ratio in most.items():
+        assert ours["cost_usd"] <= ratio * results[policy].cost, policy
+    if history == "iree":
+        theirs = results["instance_per_job"].summary()
+        assert ours["wait_p50_s"] <= theirs["wait_p50_s"] / 3
+        assert ours["wait_mean_s"] <= theirs["wait_mean_s"] * 3 / 4
 
 
 def test_a_span_is_shared_among_the_periods_that_it_crosses():

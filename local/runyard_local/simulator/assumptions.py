@@ -7,10 +7,9 @@ from pydantic import Field
 
 from runyard.config import Market
 from runyard.config.base import Section
+from runyard.prices import ON_DEMAND_16_VCPUS, STAND_IN_FAMILY
 
 HOUR = 3600
-NOTICE = 120
-"""Seconds from a spot notice until the instance is gone."""
 
 _Dollars = Annotated[float, Field(ge=0, le=1000)]
 _Seconds = Annotated[float, Field(ge=0, le=240)]
@@ -19,7 +18,7 @@ _Seconds = Annotated[float, Field(ge=0, le=240)]
 
 class Assumptions(Section):
     spot_price: _Dollars = 0.72
-    """$ an hour for 32 spot vCPUs of m8id"""
+    """$ an hour for 32 spot vCPUs of m8id; hosts of another family, in proportion to its list price"""
     on_demand_price: _Dollars = 2.088
     """the same on demand, for a provider with `spot: false`"""
     instance_discount: float = Field(default=0.15, ge=0, le=1)
@@ -47,9 +46,11 @@ class Assumptions(Section):
     reclaims: float = Field(default=0, ge=0, le=2)
     """spot reclaims an instance-hour; a job that outlasts the notice is lost, as moves are not modelled"""
 
-    def bill(self, vcpus: int, market: Market, seconds: float, *, guests: bool) -> float:
+    def bill(self, vcpus: int, market: Market, seconds: float, *, guests: bool, family: str = STAND_IN_FAMILY) -> float:
         """For one instance, which is released `seconds` after its launch."""
         price = (self.spot_price if market == "spot" else self.on_demand_price) * vcpus / 32
+        if family in ON_DEMAND_16_VCPUS:
+            price *= ON_DEMAND_16_VCPUS[family] / ON_DEMAND_16_VCPUS[STAND_IN_FAMILY]
         hourly = price * (1 if guests else 1 - self.instance_discount) + self.address_price + self.disk_price / 730
         return hourly * self.billed(seconds) / HOUR
 

@@ -6,13 +6,16 @@ from functools import cache
 from multiprocessing import get_context
 
 from runyard.config import Config, Provider
+from runyard.config.instances import families
+from runyard.prices import ON_DEMAND_16_VCPUS, STAND_IN_FAMILY
 from runyard_local.simulator.assumptions import Assumptions
 from runyard_local.simulator.peers import github_hosted, instance_per_job
 from runyard_local.simulator.replay import replay
 from runyard_local.simulator.results import Result, Work
 from runyard_local.trace import TraceJob
 
-STEPWISE = {"scaling": "stepwise", "host_vcpus": [32], "host_idle_minutes": 60}
+STEPWISE = {"scaling": "stepwise", "host_idle_minutes": 60}
+STEPWISE_VCPUS = 32
 _WORTH_A_PROCESS = 3000
 """Jobs."""
 
@@ -28,19 +31,24 @@ def default_config() -> Config:
     )
 
 
-def _stepwise(jobs: list[Work], config: Config, assumed: Assumptions) -> Result:
-    def changed(provider: Provider) -> Provider:
-        if provider.type == "token" or provider.isolation == "instance":
-            return provider
-        # Hosts are larger only where a runner needs that, and smaller only where the file allows no more.
-        least = max((runner.vcpus for _, runner in config.runners_on(provider)), default=0)
-        allowed = [size for size in provider.host_vcpus if size <= (provider.max_vcpus or size)]
-        own_size = least > 32 or (provider.max_vcpus or 32) < 32 or max(allowed, default=0) > 32
-        return Provider.model_validate(
-            provider.model_dump(mode="json") | STEPWISE | ({"host_vcpus": allowed[-1:]} if own_size else {})
-        )
+def _made_stepwise(provider: Provider, config: Config) -> Provider:
+    """Hosts are larger than usual only where a machine needs that, and smaller only where `max_vcpus` does."""
+    if provider.type == "token" or provider.isolation == "instance":
+        return provider
+    settings = provider.model_dump(mode="json") | STEPWISE
+    offered = {size for name in provider.instance_families for size in families()[name].vcpus}
+    machines = [runner for _, runner in config.runners_on(provider)]
+    machines += [config.workspaces.machine] if "workspaces" in provider.serves else []
+    for size in sorted({STEPWISE_VCPUS, *provider.host_vcpus} & offered, key=lambda size: abs(size - STEPWISE_VCPUS)):
+        sized = Provider.model_validate(settings | {"host_vcpus": [size]})
+        fits = all(sized.runners_per_host(sized.groups[0], each) for each in machines)
+        if fits and size <= (provider.max_vcpus or size):
+            return sized
+    return Provider.model_validate(settings)
 
-    providers = [changed(provider).model_dump(mode="json") for provider in config.providers]
+
+def _stepwise(jobs: list[Work], config: Config, assumed: Assumptions) -> Result:
+    providers = [_made_stepwise(provider, config).model_dump(mode="json") for provider in config.providers]
     return replay(jobs, Config.model_validate(config.model_dump(mode="json") | {"providers": providers}), assumed)
 
 
@@ -50,6 +58,17 @@ POLICIES: dict[str, Callable[[list[Work], Config, Assumptions], Result]] = {
     "instance_per_job": instance_per_job,
     "github_hosted": github_hosted,
 }
+
+
+def caveats(config: Config) -> list[str]:
+    """What the models leave out of a user's configuration."""
+    found = ["instance_per_job and github_hosted ignore the file's limits, such as max_runners and max_age."]
+    for provider in (each for each in config.providers if each.type == "aws"):
+        if provider.cpu_overcommit > 1 and provider.isolation == "vm":
+            found.append(f"Jobs that share a CPU on {provider.name} are not slowed, so its cost is a lower bound.")
+        if (family := provider.instance_families[0]) not in ON_DEMAND_16_VCPUS:
+            found.append(f"{family} has no built-in price, so {provider.name} is priced as {STAND_IN_FAMILY}.")
+    return found
 
 
 def assign(trace: Sequence[TraceJob], config: Config) -> tuple[list[Work], int]:

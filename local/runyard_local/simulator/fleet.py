@@ -6,6 +6,7 @@ from random import Random
 from runyard.config import Config, Market
 from runyard.planning import Instance, State
 from runyard.planning.preview import OFFLINE
+from runyard.prices import family_of
 from runyard.protocol.messages import HostStatus, MachineReport, Orders
 from runyard.records import Launch, Link
 from runyard_local.simulator.assumptions import Assumptions
@@ -71,7 +72,9 @@ class Fleet:
     def end(self, key: str, now: float) -> None:
         if host := self.hosts.pop(key, None):
             launch, host.up = host.launch, False
-            self._result.cost += self._assumed.bill(launch.vcpus, launch.market, now - launch.at, guests=host.guests)
+            self._result.cost += self._assumed.bill(
+                launch.vcpus, launch.market, now - launch.at, guests=host.guests, family=family_of(host.instance.type)
+            )
             self._result.paid.append(Span(launch.at, launch.at + self._assumed.billed(now - launch.at), launch.vcpus))
             self._list(launch.group)
 

@@ -2,7 +2,8 @@
 
 The planner is level-triggered, so news that starts no runner waits for the next pass: that a runner has taken its
 job, or that a job has ended while none waits and its host stays in use. That saves most passes. It can keep a spare
-host a little longer than an installation would, so it errs towards a higher cost.
+host a little longer than an installation would, so it errs towards a higher cost and a shorter wait: on one large
+history, a mean of 24.26 s, where `every_pass` gives 24.65 s.
 """
 
 import heapq
@@ -17,11 +18,12 @@ from runyard.config import Config
 from runyard.planning import Plan, plan, settle
 from runyard.planning import actions as a
 from runyard.planning.counting import capacity
+from runyard.planning.headroom import LULL
 from runyard.planning.placement import MAX_STARTS
 from runyard.planning.preview import OFFLINE, deployed
-from runyard.protocol.messages import MachineReport, Orders
+from runyard.protocol.messages import SPOT_NOTICE, MachineReport, Orders
 from runyard.records import Binding, Demand, Job, SpotNotice
-from runyard_local.simulator.assumptions import NOTICE, Assumptions
+from runyard_local.simulator.assumptions import Assumptions
 from runyard_local.simulator.fleet import NEVER, Fleet, PlayedHost
 from runyard_local.simulator.results import Result, Span, Work
 
@@ -79,23 +81,33 @@ class _Replay:
         ) or any(each.quiet_hours or each.isolation == "instance" for each in config.providers)
 
     def run(self) -> Result:
-        arrivals, timers = self._arrivals, self._timers
-        while self._jobs_remain() or self._fleet.has_unused_hosts():
-            soonest = min(arrivals[0].at if arrivals else NEVER, timers[0][0] if timers else NEVER, self._deadline)
-            self._now = now = max(self._now, soonest)
-            while timers and timers[0][0] <= now:
-                _, _, happen, subject = heapq.heappop(timers)
-                happen(subject)
-                self._news |= self._every_pass
-            while arrivals and arrivals[0].at <= now:
-                self._arrive(arrivals.popleft())
-            if self._news or now >= self._deadline:
-                self._pass()
+        while self._jobs_remain():
+            self._advance(NEVER)
+        longest_idle = max(each.idle_minutes * MINUTE + LULL * each.learns for each in self._config.providers)
+        end = self._now + longest_idle + MINUTE  # by when a pass has seen that it is over
+        while self._now < end and self._fleet.has_unused_hosts():
+            self._advance(end)
         self._fleet.close(self._now)
         return self._result
 
+    def _advance(self, latest: float) -> None:
+        arrivals, timers = self._arrivals, self._timers
+        soonest = min(arrivals[0].at if arrivals else NEVER, timers[0][0] if timers else NEVER, self._deadline, latest)
+        self._now = now = max(self._now, soonest)
+        while timers and timers[0][0] <= now:
+            _, _, happen, subject = heapq.heappop(timers)
+            happen(subject)
+            self._news |= self._every_pass
+        while arrivals and arrivals[0].at <= now:
+            self._arrive(arrivals.popleft())
+        if self._news or now >= self._deadline:
+            self._pass()
+
     def _jobs_remain(self) -> bool:
         return bool(self._arrivals) or any(self._queued.values()) or any(self._busy.values())
+
+    def _jobs_lack_runners(self) -> bool:
+        return any(len(queue) > self._starting[key] for key, queue in self._queued.items())
 
     def _after(self, seconds: float, happen: Callable[[Any], None], subject: object) -> None:
         heapq.heappush(self._timers, (self._now + seconds, next(self._order), happen, subject))
@@ -119,8 +131,7 @@ class _Replay:
 
     def _has_room_for_more(self, step: Plan) -> bool:
         """One plan starts only so many runners."""
-        waiting = any(len(queue) > self._starting[key] for key, queue in self._queued.items())
-        return waiting and sum(type(call) is a.Register for call in step.calls) >= MAX_STARTS
+        return self._jobs_lack_runners() and sum(type(call) is a.Register for call in step.calls) >= MAX_STARTS
 
     def _write(self, step: Plan) -> None:
         for write in step.writes:
@@ -131,7 +142,8 @@ class _Replay:
         for demand in self._state.all(Demand):
             key, queue = demand.key, self._queued[demand.key]
             while queue and self._now >= queue[0].at + QUEUE_TIMEOUT:
-                queue.popleft()
+                at, vcpus = queue.popleft().at, self._config.sets_by_key[key].providers[0].runner.vcpus
+                self._result.queued.append(Span(at, at + QUEUE_TIMEOUT, vcpus))
                 self._result.lost += 1
             assigned = min(len(queue) + self._busy[key], capacity(self._config.sets_by_key[key], self._state))
             self._state.put(demand.but(assigned=assigned, last_assigned_at=self._assigned_at[key], heard_at=self._now))
@@ -164,7 +176,7 @@ class _Replay:
     def _warned(self, host: PlayedHost) -> None:
         if host.up:
             self._state.put(SpotNotice(key=host.id, notice="spot", at=self._now))
-            self._after(NOTICE, self._reclaimed, host)
+            self._after(SPOT_NOTICE, self._reclaimed, host)
             self._news = True
 
     def _reclaimed(self, host: PlayedHost) -> None:
@@ -221,6 +233,7 @@ class _Replay:
         runner.job_since = self._now
         self._busy[runner.scale_set] += 1
         self._result.waits.append(self._now - job.at)
+        self._result.queued.append(Span(job.at, self._now, runner.vcpus))
         self._fleet.note(runner.host, runner.name, _BUSY)
         self._bind(runner, _STARTED)
         self._after(job.duration * (1 + self._assumed.slowdown if runner.host.guests else 1), self._finished, runner)
@@ -232,8 +245,7 @@ class _Replay:
         if self._runners.pop(runner.name, None):
             self._end_job(runner, _SUCCEEDED)
             self._fleet.note(runner.host, runner.name, _COMPLETED)
-            waiting = any(len(queue) > self._starting[key] for key, queue in self._queued.items())
-            self._news |= waiting or self._by_the_minute or runner.host.empty
+            self._news |= self._jobs_lack_runners() or self._by_the_minute or runner.host.empty
 
     def _end_job(self, runner: _Runner, job: Job) -> None:
         assert runner.job_since is not None

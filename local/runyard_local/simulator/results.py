@@ -28,6 +28,8 @@ class Result:
     """Of the jobs that started."""
     lost: int = 0
     """Jobs that were cut short, or never started."""
+    queued: list[Span] = field(default_factory=list)
+    """From each job's arrival until it started, or was cancelled."""
     used: list[Span] = field(default_factory=list)
     paid: list[Span] = field(default_factory=list)
     instances: int = 0
