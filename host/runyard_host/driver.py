@@ -108,8 +108,12 @@ class MovableMachine(Machine, Protocol):
         """
         ...
 
-    async def seal(self, access: GetAccess) -> Commit:
-        """Uploads the disk as it is now, compacting its chain when that is due. Raises `SaveFailed`."""
+    def bytes_read(self) -> int:
+        """For uploads of any kind, ever."""
+        ...
+
+    async def seal(self, access: GetAccess, *, hurry: bool = False) -> Commit:
+        """Uploads the disk as it is now, compacting its chain when due, which `hurry` puts off. Raises `SaveFailed`."""
         ...
 
     async def published(self, commit: Commit) -> None:
@@ -154,6 +158,10 @@ class MovingDriver(Driver, Protocol):
 
     def save_rate(self) -> float:
         """Of `bytes_to_save`, how many a second this host can save, all machines together. Better low than high."""
+        ...
+
+    def saves_at_once(self) -> int:
+        """How many it takes to keep the network busy."""
         ...
 
     async def restore(self, name: str, spec: MachineSpec, commit: Commit | None, access: GetAccess) -> MovableMachine:

@@ -45,9 +45,10 @@ class Entry:
     visitors: int = 0
     ordered_to_suspend: bool = False
     may_suspend: bool = False
-    """Its turn has come."""
-    suspend_after: float = 0
-    """A save that failed is not tried again before then."""
+    """Its turn has come. If that is taken back, so is a save that is under way."""
+    failed_saves: int = 0
+    save_failed_at: float = 0
+    """Or when one was taken back."""
     shut_down: bool = False
     ending: Ending | None = None
     """Why it must end now."""

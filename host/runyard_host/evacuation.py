@@ -1,41 +1,38 @@
-"""Decides which machines are saved, and in what order, so that some are saved whole and not all in part."""
+"""Empties a host that is going or being drained: gives machines their turn to be saved, and ends jobs that get none."""
 
 import asyncio
-import os
-from collections import deque
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from runyard_host.driver import Driver, MovingDriver
 from runyard_host.entry import Entry
+from runyard_host.triage import HOPE, Pace, Save, choose
 
-AT_ONCE = max(2, (os.cpu_count() or 1) // 8)
 SLACK = 60
 """Saving starts this long before twice the time that it should take. Until then, jobs may finish where they are."""
 GIVE_UP_MARGIN = 30
-"""Before the deadline: a job that is not being saved is stopped. The runner takes up to 26 s to tell GitHub."""
+"""Before the deadline: a job with no hope of being saved is stopped. The runner takes up to 26 s to tell GitHub."""
 LAST_MARGIN = 5
 """And so is one whose save has not finished."""
 CHECK_INTERVAL = 1.0
-PACE_WINDOW = 10
-"""Seconds over which the speed of saving is judged."""
-HOPE = 2
-"""A save goes on past the first margin unless it would need this many times that speed. Its size is only a guess."""
+RETRY_AFTER = 10
+LONGEST_RETRY = 600
+"""Without a deadline, the pause after a failed save doubles up to this, since each costs the guest its page cache."""
 
 
 class Evacuation:
     def __init__(self, driver: Driver, entries: Callable[[], Collection[Entry]], clock: Callable[[], float]) -> None:
         self.deadline: float | None = None
         self.at_risk = False
+        self.no_room = False
+        """Whether a job that was saved could be resumed nowhere."""
         self.nudge = asyncio.Event()
         self._driver = driver
         self._entries = entries
         self._clock = clock
         self._begun = False
-        self._sizes: dict[str, int] = {}
-        self._saved = 0
-        self._progress: deque[tuple[float, int]] = deque()
-        """Times, and the bytes saved by then, since saving last paused."""
+        self._pace = Pace()
 
     def warn(self, deadline: float | None = None) -> None:
         self.at_risk = True
@@ -53,77 +50,50 @@ class Evacuation:
             self.nudge.clear()
             pending = self.deadline is not None or any(entry.ordered_to_suspend for entry in self._entries())
             if pending:
-                await self._step()
+                hopeful = await self._give_turns(self._driver) if isinstance(self._driver, MovingDriver) else set()
+                self._give_up(hopeful)
             with suppress(TimeoutError):
                 async with asyncio.timeout(CHECK_INTERVAL if pending else None):
                     await self.nudge.wait()
 
-    async def _step(self) -> None:
-        saving = sorted((each for each in self._entries() if each.may_suspend and each.state != "exited"), key=_rank)
-        uploading = [entry for entry in saving if not entry.saved.parting]
+    async def _give_turns(self, driver: MovingDriver) -> set[str]:
+        """Returns the machines whose saves may end in time."""
+        saves = {entry: await self._measure(entry) for entry in self._entries() if self._is_wanted(entry)}
+        saves = {entry: save for entry, save in saves.items() if self._is_wanted(entry)}  # measuring takes time
+        under_way = [save for entry, save in saves.items() if entry.may_suspend]
+        read = {entry.name: machine.bytes_read() for entry in self._entries() if (machine := entry.movable)}
+        self._pace.note(now := self._clock(), read, saving=bool(under_way))
+        budget = math.inf
         if self.deadline is not None:
-            await self._note_progress(uploading)
-        for entry in (await self._queue())[: max(0, AT_ONCE - len(saving))]:
-            entry.may_suspend = True
-            entry.nudge.set()
-        if self.deadline is None:
-            return
-        hopeless = self._hopeless(uploading, self.deadline)
+            rate, pace = driver.save_rate(), self._pace.rate
+            self._begun |= (self.deadline - now - SLACK) * rate < 2 * sum(save.size for save in saves.values())
+            budget = (self.deadline - LAST_MARGIN - now) * (rate if pace is None else pace)
+        waiting = [save for entry, save in saves.items() if not entry.may_suspend and self._is_ready(entry)]
+        chosen = choose(under_way, waiting, budget, driver.saves_at_once())
+        for entry, save in saves.items():
+            if entry.may_suspend != (save in chosen):
+                entry.may_suspend = save in chosen
+                entry.nudge.set()
+        return {save.name for save in chosen if save.size <= HOPE * budget}
+
+    def _give_up(self, hopeful: set[str]) -> None:
         for entry in self._entries():
-            margin = LAST_MARGIN if entry.may_suspend and entry not in hopeless else GIVE_UP_MARGIN
-            if self._clock() >= self.deadline - margin and not (entry.is_workspace or entry.saved.parting):
+            margin = LAST_MARGIN if entry.name in hopeful else GIVE_UP_MARGIN
+            overdue = self.deadline is not None and self._clock() >= self.deadline - margin
+            if overdue and not (entry.is_workspace or entry.saved.parting):
                 entry.end("interrupted")
 
-    async def _note_progress(self, uploading: list[Entry]) -> None:
-        before = {entry.name: self._sizes.get(entry.name, 0) for entry in uploading}
-        await self._measure(uploading)
-        self._saved += sum(max(0, size - self._sizes[name]) for name, size in before.items())
-        if not uploading:
-            self._progress.clear()
-        self._progress.append((now := self._clock(), self._saved))
-        while len(self._progress) > 1 and self._progress[1][0] <= now - PACE_WINDOW:
-            self._progress.popleft()
+    def _is_wanted(self, entry: Entry) -> bool:
+        return bool(entry.movable) and not (entry.ending or entry.saved.parting)
 
-    def _hopeless(self, uploading: list[Entry], deadline: float) -> list[Entry]:
-        """Those whose saves are going too slowly to end in time, were the earlier ones to have the network first."""
-        since, saved = self._progress[0] if self._progress else (self._clock(), 0)
-        if (span := self._clock() - since) < PACE_WINDOW:
-            return []
-        return self._beyond(uploading, HOPE * (self._saved - saved) / span * (deadline - self._clock()))
+    def _is_ready(self, entry: Entry) -> bool:
+        pause = RETRY_AFTER if self.deadline else min(LONGEST_RETRY, RETRY_AFTER << min(entry.failed_saves, 10) >> 1)
+        due = entry.ordered_to_suspend or (self._begun and (entry.is_workspace or not self.no_room))
+        return due and self._clock() >= entry.save_failed_at + pause
 
-    def _beyond(self, entries: list[Entry], budget: float) -> list[Entry]:
-        """Those that are left over when each in turn takes its bytes from the budget."""
-        left_over = []
-        for entry in entries:
-            if (size := max(1, self._sizes.get(entry.name, 0))) <= budget:
-                budget -= size
-            else:
-                left_over.append(entry)
-        return left_over
-
-    async def _queue(self) -> list[Entry]:
-        """By rank, but any that would not fit comes after all that would."""
-        waiting = [each for each in self._entries() if each.movable and not each.may_suspend and not each.ending]
-        waiting.sort(key=_rank)
-        if self.deadline is not None and isinstance(self._driver, MovingDriver):
-            await self._measure(waiting)
-            budget = (self.deadline - self._clock()) * (rate := self._driver.save_rate())
-            self._begun |= budget < 2 * sum(self._sizes[entry.name] for entry in waiting) + SLACK * rate
-            under_way = (each for each in self._entries() if each.may_suspend and not each.saved.parting)
-            budget -= sum(max(0, self._sizes.get(each.name, 0)) for each in under_way if each.machine)
-            late = self._beyond(waiting, budget - LAST_MARGIN * rate)
-            waiting = [entry for entry in waiting if entry not in late] + late
-        ready = (entry for entry in waiting if self._clock() >= entry.suspend_after)
-        return [entry for entry in ready if self._begun or entry.ordered_to_suspend]
-
-    async def _measure(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            self._sizes.setdefault(entry.name, 0)
+    async def _measure(self, entry: Entry) -> Save:
+        size = 0
+        if self.deadline is not None and (machine := entry.movable):
             with suppress(Exception):  # it may have ended just now
-                if machine := entry.movable:
-                    self._sizes[entry.name] = await machine.bytes_to_save()
-
-
-def _rank(entry: Entry) -> tuple[bool, float]:
-    """Workspaces first, then the jobs with the most work done."""
-    return not entry.is_workspace, entry.saved.busy_since or 0
+                size = await machine.bytes_to_save()
+        return Save(not entry.is_workspace, entry.saved.busy_since or 0, entry.name, max(1, size))

@@ -29,13 +29,17 @@ class Keeper:
         self._clock = clock
         self._published_at = self._used_at = clock()
         self._interval = min(LOOK_INTERVAL, self._spec.publish_interval)
-        self._warned = False
+        self._warned = self._suspending = False
         self.look_at = clock() + self._interval
 
     @property
     def due(self) -> bool:
         entry, first_warning = self._entry, self._at_risk(self._entry) and not self._warned
         return entry.may_suspend or entry.shut_down or first_warning or self._clock() >= self.look_at
+
+    @property
+    def lost_turn(self) -> bool:
+        return self._suspending and not self._entry.may_suspend
 
     async def attend(self) -> None:
         entry = self._entry
@@ -60,11 +64,16 @@ class Keeper:
 
     async def _suspend(self) -> None:
         entry = self._entry
+        self._suspending = True
         try:
-            entry.saved.parting = await self._machine.suspend(entry.custody.access)
+            commit = await self._machine.suspend(entry.custody.access)
+            entry.saved.parting = commit.model_copy(update={"stopped_at": self._clock()})
+        except BaseException:
+            entry.may_suspend, entry.save_failed_at = False, self._clock()
+            entry.failed_saves += 1
+            raise
         finally:
-            entry.may_suspend = entry.saved.parting is not None
-            entry.suspend_after = self._clock() + RETRY_AFTER
+            self._suspending = False
 
     async def _look(self) -> None:
         entry, spec = self._entry, self._spec
@@ -88,7 +97,7 @@ class Keeper:
 
     async def publish(self) -> None:
         began = self._clock()
-        commit = await self._machine.seal(self._entry.custody.access)
+        commit = await self._machine.seal(self._entry.custody.access, hurry=self._at_risk(self._entry))
         await self._entry.custody.commit(commit)
         await self._machine.published(commit)
         self._published_at = began

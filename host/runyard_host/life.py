@@ -146,7 +146,9 @@ class Life:
                 entry.end("expired")
             elif keeper and entry.movable and keeper.due:
                 # A workspace's upload goes on although it has powered off, since its disk is wanted all the more.
-                await self._unless_ended(keeper.attend(), lambda: following.done() and not entry.is_workspace)
+                await self._unless_ended(
+                    keeper.attend(), lambda: keeper.lost_turn or (following.done() and not entry.is_workspace)
+                )
             elif now >= notes_at:
                 await self._share(Notes(refusals=(await machine.notes()).refusals))
                 notes_at = self.clock() + NOTES_INTERVAL

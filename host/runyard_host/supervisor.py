@@ -98,6 +98,7 @@ class Supervisor:
                 self._changed()
             elif name in orders.kill or not entry.has_work:
                 entry.end("stopped")
+        self.evacuation.no_room = orders.no_room
         self.evacuation.nudge.set()
 
     def _add(self, name: str, saved: Saved) -> Entry:

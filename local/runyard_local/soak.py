@@ -1,6 +1,7 @@
 """Runs the fault simulation for many seeds: `python -m runyard_local.soak SEEDS FIRST`."""
 
 import argparse
+import gc
 import logging
 import sys
 import traceback
@@ -18,6 +19,7 @@ def run_seed(seed: int) -> None:
 
 def _failure(seed: int) -> str | None:
     logging.disable(logging.CRITICAL)  # the faults are meant, and so are the complaints about them
+    gc.set_threshold(100_000)  # a seed's world lives to its end, so looking for garbage sooner only takes time
     try:
         run_seed(seed)
     except Exception:

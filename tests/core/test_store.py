@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from runyard.protocol.messages import Notes
-from runyard.records import Event, HostDrain, Lease, Link, MachineNotes, Seat, SetMemory, SetPause, StoredEvent, Volume
+from runyard.records import Catalog, Event, HostDrain, Lease, Link, MachineNotes, Seat, SetMemory, SetPause, StoredEvent
 from runyard.store import Conflict, Damaged, NewerFormat
 from runyard.store.dynamodb import DynamoStore
 from runyard.store.items import encode
@@ -139,30 +139,22 @@ async def test_a_damaged_item_is_named_without_being_quoted_and_counts_as_lost(s
 
 
 async def test_a_scan_makes_up_its_number_past_a_damaged_item(spoil):
-    spoil(pause("a"))
-    rest = [await spoil.store.put(pause(key)) for key in "bcd"]
+    spoil(SetMemory(key="a"))
+    rest = [await spoil.store.put(SetMemory(key=key)) for key in "bcd"]
 
-    assert await spoil.store.scan(SetPause, limit=2) == rest[:2]
+    assert await spoil.store.scan(SetMemory, limit=2) == rest[:2]
 
 
-async def test_a_damaged_link_is_left_out_but_frees_its_hosts_id_for_nobody(spoil):
-    spoil(link := Link(key="h", provider="p", in_group=True, public_key="", joined_at=0))
+@pytest.mark.parametrize(
+    "record",
+    [Link(key="h", provider="p", in_group=True, public_key="", joined_at=0), Seat(key="desk"), Catalog(), pause()],
+)
+async def test_a_damaged_item_that_cannot_be_spared_stops_its_readers_and_is_not_replaced(spoil, record):
+    spoil(record)
+    kind, store = type(record), spoil.store
 
-    assert await spoil.store.partition("links") == []
+    for read in (store.partition(kind.partition), store.scan(kind), store.get(kind, record.key)):
+        with pytest.raises(Damaged, match="put it back from a backup"):
+            await read
     with pytest.raises(Conflict):
-        await spoil.store.put(link)
-    with pytest.raises(Damaged):
-        await spoil.store.get(Link, "h")
-
-
-async def test_a_damaged_record_of_a_disk_is_left_out_only_with_the_rest_of_that_machines(spoil):
-    spoil(Seat(key="desk"))
-    await spoil.store.put(Volume(key="desk", of="workspace"))
-    other = await spoil.store.put(Volume(key="other", of="workspace"))
-
-    assert await spoil.store.partitions("fleet", "links") == [other]
-    for alone in (spoil.store.partition("fleet"), spoil.store.scan(Seat), spoil.store.get(Seat, "desk")):
-        with pytest.raises(Damaged):
-            await alone
-    with pytest.raises(Conflict):
-        await spoil.store.put(Seat(key="desk"))
+        await store.put(record)

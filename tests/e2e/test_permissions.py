@@ -110,13 +110,15 @@ def live_and_lose_hosts(stack, operator):
 
 
 def use_objects(host, name, epoch):
-    access = host.say("access", name=name, epoch=epoch).access
+    """A host reads only what the last commit names, so it publishes first."""
 
     async def get_access():
-        return access
+        return host.say("access", name=name, epoch=epoch).access
 
     async def use(objects):
-        part = await objects.put(key := await objects.new_name("disk"), b"data")
+        part = await objects.put(key := await objects.new_name("layer"), b"data")
+        disk = {"manifest": f"{epoch}/manifest", "sha256": "0" * 64, "objects": [key], "size": part.length}
+        host.say("publish", name=name, epoch=epoch, commit={"image": "0" * 64, "disk": disk})
         await objects.get(key, 0, part.length, part.sha256)
         await objects.abort(key, await objects.begin(key))
 

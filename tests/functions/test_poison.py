@@ -1,12 +1,13 @@
-"""A wake or an item that cannot be read holds up nothing else."""
+"""A wake or an item that cannot be read holds up nothing else, unless going on could lose something."""
 
 import json
 
 import pytest
 
-from runyard.records import Catalog, Demand, Host, LastPass, Volume
+from runyard.records import Catalog, Demand, Host, LastPass
 from runyard.records.catalog import ImageBuild
-from runyard.store.items import encode
+from runyard.store import Damaged
+from runyard.store.dynamodb import _EXPENDABLE
 from runyard_functions import environment, listen, reconcile
 from tests.bad_input import HUGE
 from tests.core.test_stored_formats import ITEMS, kind
@@ -30,7 +31,7 @@ def test_each_poisoned_wake_is_used_up_by_a_pass(site):
         assert site.all(LastPass) != before, poison[:20]
 
 
-def test_a_job_gets_a_host_although_every_item_is_damaged(site, caplog):
+def test_a_job_gets_a_host_although_every_item_that_can_be_spared_is_damaged(site, caplog):
     site.store_secret(site.config.github.credentials, json.dumps({"token": site.github.pat}))
     site.add_group()
     site.github.knobs.poll_hold = 0.2
@@ -38,10 +39,10 @@ def test_a_job_gets_a_host_although_every_item_is_damaged(site, caplog):
     listen.handler(sample("listen-schedule"), context(seconds=31))
     reconcile.handler(sample("reconcile"), context())
     for item in (*site.items(), *ITEMS):
-        write(site, damaged(item))
+        if kind(item) in _EXPENDABLE:
+            write(site, damaged(item))
     site.configure()
     site.github.end_session(site.github.scale_set("small"))  # as it does itself, 70 s after its id was lost
-    assert site.all(Catalog) == []
     site.put(
         Catalog(bundle="0" * 64, images={"default": [ImageBuild(digest="1" * 64, built_at=0, runner_version="2")]})
     )
@@ -55,17 +56,13 @@ def test_a_job_gets_a_host_although_every_item_is_damaged(site, caplog):
     assert "cannot be read; put it back from a backup" in caplog.text and "hush" not in caplog.text
 
 
-@pytest.mark.parametrize("harmed", ["workspace", "seat", "volume"])
-def test_a_workspace_with_a_damaged_item_is_left_exactly_as_it_is(site, harmed):
-    items = {kind(item): item for item in ITEMS if kind(item) in ("workspace", "seat")}
-    items["volume"] = encode(Volume(key="desk", of="workspace", revision=1))
-    for name, item in items.items():
-        data = json.dumps(json.loads(item["data"]["S"]) | {"key": "desk"})
-        item = item | {"sk": {"S": f"{name}#desk"}, "data": {"S": data}}
-        write(site, damaged(item) if name == harmed else item)
+@pytest.mark.parametrize("harmed", ["workspace", "seat", "volume", "runner", "host", "link", "catalog"])
+def test_a_pass_changes_nothing_while_an_item_that_machines_depend_on_is_damaged(site, harmed):
+    for item in ITEMS:
+        write(site, damaged(item) if kind(item) == harmed else item)
     before = site.items()
 
-    reconcile.handler({}, context())
+    with pytest.raises(Damaged, match=f"the table's item {harmed}#"):
+        reconcile.handler({}, context())
 
-    assert [item for item in site.items() if kind(item) in items] == before
-    assert site.all(LastPass)
+    assert site.items() == before

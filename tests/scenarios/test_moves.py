@@ -1,8 +1,12 @@
 """Jobs whose host goes."""
 
+from unittest.mock import AsyncMock
+
 import pytest
 
-from runyard.records import HostDrain, JobRecord, Runner, Volume
+from runyard.records import HostDrain, JobRecord, ProviderClosure, Runner, Volume
+from runyard_host.driver import StartFailed
+from runyard_host.vm.driver import SAVE_RATE_PER_CPU
 from tests.scenarios.stories import back_to_zero, config, host_of, own_machine, reasons, running, story, succeed
 
 GIB = 2**30
@@ -198,6 +202,132 @@ async def test_when_not_all_fit_the_jobs_with_the_most_work_done_are_saved_whole
     assert [job.result for job in jobs] == ["succeeded"] * 4 + ["failed"] * 4
 
 
+@pytest.mark.parametrize("foreseen", [True, False])
+@pytest.mark.parametrize("seconds_each", [62, 80, 100])
+@story
+async def test_a_job_that_does_not_fit_does_not_take_the_network_from_one_that_does(world, seconds_each, foreseen):
+    site = world.install(config(provider={"host_vcpus": [8]}))
+    world.workshop.save_rate = 7 * GIB / seconds_each
+    jobs = [*await under_way(world, 900), *await under_way(world, 900)]
+    host = site.hosts[host_of(world, jobs[0])]
+    if not foreseen:
+        host.driver.save_rate = lambda: 7 * GIB / 30
+
+    site.aws.interrupt(host.id)
+    await world.until(lambda: all(job.result for job in jobs), within=1200)
+
+    assert [job.result for job in jobs] == ["succeeded", "failed"]
+
+
+@pytest.mark.parametrize("vcpus", [4, 32])
+@story
+async def test_a_full_host_is_saved_at_its_baseline_bandwidth_although_nothing_compresses(world, vcpus):
+    site = world.install(config({"max_runners": 16}, provider={"host_vcpus": [vcpus]}))
+    world.workshop.save_rate = vcpus * SAVE_RATE_PER_CPU / 1.41
+    jobs = await under_way(world, 300, count=vcpus // 2)
+
+    site.aws.interrupt(host_of(world, jobs[0]))
+
+    await succeed(world, jobs)
+
+
+@story
+async def test_a_long_upload_ahead_is_not_taken_for_a_stall(world):
+    site = world.install(config({"runner": {"memory": "2GiB"}}))
+    world.workshop.save_rate = 234e6
+    jobs = await under_way(world, 900)
+    machine_of(world, jobs[0]).contents.written = 20 * GIB
+
+    site.aws.interrupt(host_of(world, jobs[0]))
+
+    await succeed(world, jobs, within=1200)
+
+
+@story
+async def test_a_job_whose_provider_is_disabled_is_not_saved_but_fails_in_seconds(world):
+    site = world.install(config())
+    [job] = await under_way(world)
+    site.put(ProviderClosure(key="default", by="ann", at=world.clock()))
+
+    site.aws.interrupt(host_of(world, job))
+
+    assert await world.until(lambda: job.result, within=100) == "failed"
+
+
+@story
+async def test_jobs_between_hosts_count_towards_their_providers_max_runners(world):
+    site = world.install(config(provider={"max_runners": 2}), launch_delay=150)
+    jobs = await under_way(world, 300, count=2)
+    world.github.knobs.reassign_after = 3000
+    site.aws.interrupt(host_of(world, jobs[0]))
+    later = world.queue("small", count=2)
+
+    await succeed(world, jobs + later, within=1200)
+
+    assert min(job.started_at for job in later) > min(job.finished_at for job in jobs)
+
+
+@story
+async def test_a_drain_whose_uploads_fail_tries_less_and_less_often(world):
+    site = world.install(config())
+    [job] = await under_way(world, 1800)
+    machine, world.workshop.uploads_fail = machine_of(world, job), True
+    machine.suspend = AsyncMock(wraps=machine.suspend)
+
+    site.put(HostDrain(key=machine.host, by="ann", at=world.clock(), suspend=True))
+    await world.wait(1200)
+
+    assert (machine.suspend.call_count, job.state) == (7, "running")
+
+
+@story
+async def test_a_job_whose_commit_comes_too_late_for_githubs_lock_is_not_resumed(world):
+    site = world.install(config())
+    [job] = await under_way(world, 3000)
+    machine, old = machine_of(world, job), site.hosts[host_of(world, job)]
+    site.put(HostDrain(key=old.id, by="ann", at=world.clock(), suspend=True))
+    await world.until(lambda: not machine.running)
+
+    old.connected = False
+    await world.wait(450)
+    old.connected = True
+    await world.until(lambda: site.all(JobRecord))
+
+    assert (site.events("resuming"), site.all(JobRecord)[0].removal.detail) == ([], "it had been paused for 7m")
+
+
+@story
+async def test_a_host_that_cannot_restore_a_job_does_not_get_all_its_attempts(world):
+    site = world.install(config(providers=[{"name": "own", "type": "token"}]))
+    old = own_machine(world, site)
+    jobs = await under_way(world)
+    fullest, _ = own_machine(world, site, vcpus=2, secret="second"), own_machine(world, site, secret="third")
+    fullest.driver.restore = AsyncMock(side_effect=StartFailed("No space left on device"))
+    await world.wait(30)
+
+    site.put(HostDrain(key=old.id, by="ann", at=world.clock(), suspend=True))
+
+    await succeed(world, jobs, within=900)
+    assert fullest.driver.restore.call_count == 1
+
+
+@story
+async def test_a_job_waits_for_the_only_machine_that_can_resume_it_to_restart_its_agent(world):
+    site = world.install(config(providers=[{"name": "own", "type": "token"}]))
+    old = own_machine(world, site)
+    jobs = await under_way(world)
+    own_machine(world, site, secret="second").driver.traits = ["cpu:other"]
+    alike, machine = own_machine(world, site, secret="third"), machine_of(world, jobs[0])
+    await world.wait(30)
+    site.put(HostDrain(key=old.id, by="ann", at=world.clock(), suspend=True))
+    await world.until(lambda: not machine.running)
+    await world.wait(5)
+
+    alike.restart_agent()
+
+    await succeed(world, jobs, within=900)
+
+
 @story
 async def test_a_suspended_job_gets_room_before_new_ones_and_on_demand_if_spot_is_gone(world):
     site = world.install(config(provider={"max_hosts": 1, "host_vcpus": [4]}))
@@ -288,7 +418,7 @@ async def test_a_job_that_is_cancelled_between_hosts_is_not_resumed(world):
     world.github.cancel_job(job)
     await back_to_zero(world)
 
-    assert not site.events("resuming")
+    assert (site.events("resuming"), reasons(site)) == ([], ["job_completed"])
 
 
 @pytest.mark.parametrize("blow", ["kill", "restart_agent", "cut_off"])

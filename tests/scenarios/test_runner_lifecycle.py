@@ -48,6 +48,22 @@ async def test_a_job_survives_github_letting_its_runner_go(world):
 
 
 @story
+async def test_a_removal_that_was_held_up_is_dropped_once_the_runner_is_known_to_have_a_job(world):
+    world.github.knobs.busy_runners_look_idle = True
+    site = world.install(config({"min_runners": 1}))
+    await world.until(lambda: idle(world))
+    world.github.fail("remove_runner", 500, times=float("inf"))
+    site.deploy(config({"min_runners": 0}))
+    await world.until(lambda: site.all(Runner)[0].removal)
+
+    jobs = world.queue("small", 400)
+    await world.until(lambda: site.events("job_started"))
+
+    assert site.all(Runner)[0].removal is None
+    await succeed(world, jobs)
+
+
+@story
 async def test_a_runner_stays_while_github_cannot_be_asked(world):
     site = world.install(config({"min_runners": 1}))
     await world.until(lambda: idle(world))

@@ -4,9 +4,12 @@ import logging
 
 import pytest
 
+from runyard.hosting.volumes import Volumes
 from runyard.planning import release, volumes
 from runyard.planning.hosts import HostView
 from runyard.planning.market import Market
+from runyard.planning.seating import Seating
+from runyard.records import Volume
 from runyard_host.keeper import Keeper
 from runyard_local.soak import run_seed
 from runyard_local.world import World
@@ -51,7 +54,7 @@ def run_on_after_parting(patch):
     async def suspend(self):
         await original(self)
         await self._entry.custody.commit(self._entry.saved.parting)
-        self._entry.saved.parting, self._entry.may_suspend, self._entry.suspend_after = None, False, float("inf")
+        self._entry.saved.parting, self._entry.may_suspend, self._entry.save_failed_at = None, False, float("inf")
         await self._machine.carry_on()
 
     patch.setattr(Keeper, "_suspend", suspend)
@@ -65,6 +68,18 @@ def sweep_everything(patch):
     )
 
 
+def take_stale_commits(patch):
+    original = Volumes.publish
+
+    async def publish(self, request):
+        volume = await self.store.get(Volume, request.name)
+        if volume and volume.epoch > request.epoch and volume.ended_at is None:
+            await self.store.put(volume.but(head=request.commit))
+        return await original(self, request)
+
+    patch.setattr(Volumes, "publish", publish)
+
+
 PLANTED = {
     "a host with a job counts as empty": (lambda patch: patch.setattr(HostView, "empty", True), "was terminated"),
     "purchases forget the hosts that exist": (ignore_limits, "over its limit"),
@@ -75,6 +90,15 @@ PLANTED = {
     "the old host runs on after its commit": (run_on_after_parting, "two places"),
     "a sweep takes what a commit names": (sweep_everything, "objects that are gone"),
     "a stop publishes nothing": (lambda patch: patch.setattr(Keeper, "publish_last", nothing), "lost what was written"),
+    "a host with a workspace counts as empty": (
+        lambda patch: patch.setattr(HostView, "empty", property(lambda view: not view.runners)),
+        "was terminated .* under",
+    ),
+    "saved jobs are never resumed": (
+        lambda patch: patch.setattr(Seating, "_resume_runner", lambda *_: None),
+        "did not survive a reclaim",
+    ),
+    "a stale host's commit is taken": (take_stale_commits, "stale copy"),
     "objects are never swept": (
         lambda patch: patch.setattr(volumes, "sweep", lambda draft: None),
         "left over: .*object",
@@ -90,4 +114,4 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     plant(monkeypatch)
 
     with pytest.raises((Violation, TimeoutError), match=complaint):
-        list(map(run_seed, range(200)))
+        list(map(run_seed, range(500)))

@@ -13,10 +13,11 @@ from runyard.images.runner import ActionsRunner
 from runyard.protocol.messages import Download
 from runyard_host.images.commands import BuildError, check_machine, run
 from runyard_host.images.packing import Built, pack
+from runyard_host.images.programs import RUNNER_DIRECTORY
 from runyard_host.images.recipes import GUEST_FILES, Recipe, builder_id
 from runyard_host.images.system import install_system
 
-_RUNNER_DIRECTORY = "home/runner/actions-runner"
+_RUNNER_DIRECTORY = RUNNER_DIRECTORY.removeprefix("/")
 _MAX_RUNNER_BYTES = 2 << 30
 _BLOCK = 4096
 _BYTES_PER_INODE = 16384

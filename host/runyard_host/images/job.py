@@ -15,8 +15,9 @@ from runyard_host.images.bucket import Bucket
 from runyard_host.images.bundle import build_bundle
 from runyard_host.images.commands import BuildError
 from runyard_host.images.image import build_image
-from runyard_host.images.packing import Built, Damaged
+from runyard_host.images.packing import Built
 from runyard_host.images.recipes import Recipe
+from runyard_host.storage.errors import Damaged
 
 
 def build_recipe(recipe: Recipe, runner: ActionsRunner, directory: Path, bucket: Bucket | None) -> Built:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from runyard.images.manifest import MANIFEST, MAX_CHUNK, Chunk, Manifest, PackedFile, digest_of, stored_name
+from runyard_host.storage.errors import Damaged
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -19,10 +20,6 @@ else:
     from backports import zstd
 
 _WORKERS = os.cpu_count() or 1
-
-
-class Damaged(Exception):
-    """Stored bytes are not those that the digest names."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How to run the programs of an unpacked bundle."""
+"""Where the programs of an unpacked bundle and of an image are."""
 
 import os
 import shutil
@@ -9,6 +9,8 @@ QEMU = "qemu-system-x86_64"
 PROGRAMS = (QEMU, "qemu-img", "nft", "dnsmasq")
 ARCHIVE = "bundle.tar"
 LOADER = "ld-linux-x86-64.so.2"
+RUNNER_DIRECTORY = "/home/runner/actions-runner"
+"""In a guest."""
 
 
 @dataclass(frozen=True)

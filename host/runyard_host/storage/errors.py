@@ -6,4 +6,4 @@ class StorageError(Exception):
 
 
 class Damaged(StorageError):
-    """Stored bytes are not those that were committed."""
+    """Stored bytes are not those that their checksum names."""

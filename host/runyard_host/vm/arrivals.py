@@ -14,10 +14,11 @@ from runyard_host.storage.tasks import together
 from runyard_host.storage.transfers import Transfers
 from runyard_host.vm import migration
 from runyard_host.vm.artifacts import Artifacts
-from runyard_host.vm.disk import MAX_CHAIN, Disk
+from runyard_host.vm.disk import MAX_CHAIN_AT_BOOT, Disk
 from runyard_host.vm.errors import VmError
+from runyard_host.vm.filing import private
 from runyard_host.vm.hardware import Hardware
-from runyard_host.vm.machine import Vm, private
+from runyard_host.vm.machine import Vm
 from runyard_host.vm.machines import Machines
 from runyard_host.vm.runner import JOURNAL, MAX_JOURNAL_BYTES
 from runyard_host.vm.templates import BOOT_DEADLINES, Platform
@@ -51,7 +52,7 @@ class Arrival:
             else:
                 await _boot(vm, hardware, grown=shape.disk > disk.size)
                 # A workspace that is only ever up for a moment is never sealed while it has a QEMU to merge with.
-                await Disk(vm, self.transfers).compact(2 * MAX_CHAIN)
+                await Disk(vm, self.transfers).compact(MAX_CHAIN_AT_BOOT)
             await vm.leave_asleep()
         return vm
 

@@ -15,8 +15,10 @@ from pydantic import ValidationError
 
 from runyard.images.manifest import MANIFEST, Chunk, Folder, Manifest, PackedFile, digest_of, object_key
 from runyard_host.driver import Presign
-from runyard_host.images.packing import Damaged, create_sparse, offsets, place
+from runyard_host.images.packing import create_sparse, offsets, place
 from runyard_host.images.programs import ARCHIVE, Bundle
+from runyard_host.storage.errors import Damaged
+from runyard_host.vm.filing import BOOT_ID, flush
 
 __all__ = ["ArtifactError", "Artifacts", "Bundle", "GuestImage"]
 
@@ -29,7 +31,6 @@ MAX_MANIFEST_BYTES = 4 << 20
 
 _UNSYNCED = "unsynced"
 """A file with the id of the boot in which its neighbours were written, until they are surely on disk."""
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class ArtifactError(Exception):
@@ -169,7 +170,7 @@ class _Download:
 
 def _is_whole(directory: Path) -> bool:
     try:
-        return (directory / _UNSYNCED).read_text() == _BOOT_ID.read_text()
+        return (directory / _UNSYNCED).read_text() == BOOT_ID
     except FileNotFoundError:
         return directory.exists()
 
@@ -185,16 +186,11 @@ def _finish(directory: Path) -> None:
     for path in (directory.parent, directory, *directory.rglob("*")):
         path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
     with (directory / _UNSYNCED).open("w") as marker:
-        marker.write(_BOOT_ID.read_text())
+        marker.write(BOOT_ID)
         os.fsync(marker)
 
 
 def _sync(directory: Path) -> None:
     with suppress(FileNotFoundError):  # evicted meanwhile
-        for path in (*directory.rglob("*"), directory):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        flush(*directory.rglob("*"), directory)
         (directory / _UNSYNCED).unlink()

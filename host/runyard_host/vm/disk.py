@@ -17,12 +17,16 @@ from runyard_host.storage.tasks import together
 from runyard_host.storage.transfers import Meter, Transfers
 from runyard_host.vm import qcow2
 from runyard_host.vm.errors import VmError
+from runyard_host.vm.filing import private
 from runyard_host.vm.hardware import DISK
-from runyard_host.vm.machine import Vm, private
+from runyard_host.vm.machine import Vm
 from runyard_host.vm.records import Layer
 
 MAX_CHAIN = 8
 """Sealed layers above which some are merged."""
+MAX_CHAIN_AT_BOOT = 16
+MAX_CHAIN_IN_A_HURRY = 24
+"""Merging takes time, and what it makes is uploaded again."""
 MAX_SHARE = 1.25
 """Of the disk's size, what they may take before all are."""
 POLL_INTERVAL = 0.05
@@ -46,13 +50,14 @@ class Disk:
         self._vm = vm
         self._record = vm.record
         self._transfers = transfers
-        self._uploading: set[str] = set()
+        self._uploading: dict[str, Meter] = {}
 
     def unpublished_bytes(self) -> int:
         return sum(self._unpublished(layer) for layer in self._record.layers)
 
     def bytes_to_upload(self) -> int:
-        return sum(self._size(layer) for layer in self._record.layers if not _usable(layer))
+        sent = sum(meter.total for meter in self._uploading.values())
+        return sum(self._size(layer) for layer in self._record.layers if not _usable(layer)) - sent
 
     async def reconcile(self) -> None:
         """Catches up with a step that was cut short. Needs QEMU, as do `rotate`, `compact` and `trim`."""
@@ -107,9 +112,9 @@ class Disk:
         async with together() as group:
             for layer in self._record.layers[:-1]:
                 if not _usable(layer) and layer.file not in self._uploading:
-                    self._uploading.add(layer.file)
+                    self._uploading[layer.file] = Meter()
                     task = group.create_task(self._upload_and_note(layer, access))
-                    task.add_done_callback(lambda _, file=layer.file: self._uploading.remove(file))  # type: ignore[misc]
+                    task.add_done_callback(lambda _, file=layer.file: self._uploading.pop(file))  # type: ignore[misc]
 
     async def upload_tip(self, access: GetAccess) -> list[Blob]:
         """Of a guest that has stopped. It is not noted, since the guest may yet run on."""
@@ -156,6 +161,7 @@ class Disk:
 
     async def _upload(self, layer: Layer, access: GetAccess) -> Blob:
         extents = qcow2.extents(self._path(layer), self._record.shape.disk)
+        extents = self._uploading.get(layer.file, Meter()).over(extents)
         return await self._transfers.upload(access, LAYER, self.meter.over(extents))
 
     async def _nodes(self) -> dict[str, str]:

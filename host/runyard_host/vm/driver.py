@@ -13,21 +13,22 @@ from runyard.protocol.messages import MachineSpec, Setup, Shape
 from runyard.protocol.storage import Commit
 from runyard.room import Room
 from runyard_host.driver import GetAccess, HostFault, Machine, Presign, StartFailed, runner_controls
+from runyard_host.images.programs import RUNNER_DIRECTORY
 from runyard_host.settings import Settings
 from runyard_host.storage.transfers import Transfers
 from runyard_host.vm import checks, forwarding, identity
 from runyard_host.vm.arrivals import Arrival
 from runyard_host.vm.artifacts import Artifacts
 from runyard_host.vm.errors import FAILURES
+from runyard_host.vm.filing import flush, remove_tree
 from runyard_host.vm.hardware import DISK, Hardware
-from runyard_host.vm.machine import Vm, remove_tree
+from runyard_host.vm.machine import Vm
 from runyard_host.vm.machines import Machines
 from runyard_host.vm.movable import Movable
-from runyard_host.vm.records import Layer, flush
+from runyard_host.vm.records import Layer
 from runyard_host.vm.templates import Platform, Template, Templates
 
 RUNNER_USER = "runner"
-RUNNER_DIRECTORY = "/home/runner/actions-runner"
 RUNNER_COMMAND = (f"{RUNNER_DIRECTORY}/bin/Runner.Listener", "run")
 SETUP_DEADLINE = 120
 CLONE_DEADLINE = 60
@@ -112,6 +113,9 @@ class VmDriver:
 
     def save_rate(self) -> float:
         return SAVE_RATE_PER_CPU * min(len(os.sched_getaffinity(0)), MOST_CPUS_THAT_SAVE)
+
+    def saves_at_once(self) -> int:
+        return max(2, min(len(os.sched_getaffinity(0)), MOST_CPUS_THAT_SAVE) // 8)
 
     def usable(self) -> Room:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import re
-import shutil
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from runyard_host.vm import cgroups, firewall, resolver
 from runyard_host.vm.artifacts import Bundle
 from runyard_host.vm.channel import Channel
 from runyard_host.vm.errors import FAILURES, VmError
+from runyard_host.vm.filing import private, remove_tree
 from runyard_host.vm.hardware import SANDBOX, Hardware
 from runyard_host.vm.monitor import Monitor
 from runyard_host.vm.processes import spawn
@@ -224,13 +224,3 @@ class Vm:
 def as_text(printed: bytes) -> str:
     """Without anything that a terminal would obey."""
     return _TERMINAL_CODES.sub("", printed.decode(errors="replace"))
-
-
-def private(path: str, flags: int) -> int:
-    """An `opener` for files that only the agent may read."""
-    return os.open(path, flags, 0o600)
-
-
-async def remove_tree(directory: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        await asyncio.to_thread(shutil.rmtree, directory)

@@ -15,7 +15,8 @@ from runyard_host.vm import link
 from runyard_host.vm.artifacts import ArtifactError, Artifacts, Bundle
 from runyard_host.vm.confinement import Confinement
 from runyard_host.vm.errors import FAILURES, VmError
-from runyard_host.vm.machine import Vm, remove_tree
+from runyard_host.vm.filing import remove_tree
+from runyard_host.vm.machine import Vm
 from runyard_host.vm.records import Record, Records
 
 

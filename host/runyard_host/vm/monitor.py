@@ -15,6 +15,8 @@ from runyard_host.vm.hardware import CONSOLE_BYTES
 
 _ALIVE = {"running", "paused", "prelaunch", "inmigrate", "finish-migrate", "postmigrate"}
 _SOCKET_BUFFER = 1 << 22
+_SO_SNDBUFFORCE = 32
+"""Unlike `SO_SNDBUF`, it is not cut down to `net.core.wmem_max`."""
 
 # It reports the end of every connection.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
@@ -79,7 +81,8 @@ class Monitor:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             for end in (ours, theirs):  # or the two processes would wake each other every 100 KB
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+                with contextlib.suppress(PermissionError):  # in a user namespace
+                    end.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _SOCKET_BUFFER)
             self._client.send_fd_scm(theirs.fileno())
             theirs.close()
             await self.execute("getfd", fdname="migration")

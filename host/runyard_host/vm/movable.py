@@ -19,7 +19,7 @@ from runyard_host.storage.tasks import together
 from runyard_host.storage.transfers import Transfers
 from runyard_host.vm import migration, ssh
 from runyard_host.vm.activity import Activity
-from runyard_host.vm.disk import MAX_CHAIN, Disk
+from runyard_host.vm.disk import MAX_CHAIN, MAX_CHAIN_IN_A_HURRY, Disk
 from runyard_host.vm.errors import FAILURES
 from runyard_host.vm.machine import Vm
 from runyard_host.vm.runner import Runner
@@ -47,7 +47,7 @@ class Movable(Runner):
         self._transfers = transfers
         self._activity = Activity(vm.record)
         self._memory_needed = vm.record.shape.memory
-        self._saved_at: int | None = None
+        self._read_when_saved: int | None = None
         """What the meter should show when the suspend that is under way is done."""
 
     async def wait(self) -> int | None:
@@ -59,15 +59,18 @@ class Movable(Runner):
 
     async def bytes_to_save(self) -> int:
         """The guest's word for its memory is taken, since a false one gains it only an earlier turn."""
-        if self._saved_at is not None:
-            return self._saved_at - self._disk.meter.total
+        if self._read_when_saved is not None:
+            return self._read_when_saved - self._disk.meter.total
         memory = self.vm.record.shape.memory
         with contextlib.suppress(*FAILURES, ValueError):
             needed = int(await self.ask("memory_needed", QUESTION_DEADLINE))
             self._memory_needed = min(memory, max(0, needed) + int(UNFREED_SHARE * memory))
         return self._memory_needed + self._disk.bytes_to_upload()
 
-    async def seal(self, access: GetAccess) -> Commit:
+    def bytes_read(self) -> int:
+        return self._disk.meter.total
+
+    async def seal(self, access: GetAccess, *, hurry: bool = False) -> Commit:
         async with self._saving():
             await self._tidy("flush")
             if self._listening.done() and not self._exited:
@@ -76,8 +79,9 @@ class Movable(Runner):
             else:
                 await self._disk.reconcile()
                 await self._disk.rotate()
-                await self._disk.trim()
-                await self._disk.compact(MAX_CHAIN)
+                if not hurry:
+                    await self._disk.trim()
+                await self._disk.compact(MAX_CHAIN_IN_A_HURRY if hurry else MAX_CHAIN)
             await self._disk.upload_sealed(access)
             return Commit(image=self._image, disk=await self._disk.describe(access, tip=[]))
 
@@ -94,7 +98,7 @@ class Movable(Runner):
             await self.carry_on()
             raise
         finally:
-            self._saved_at = None
+            self._read_when_saved = None
 
     async def carry_on(self) -> None:
         record = self.vm.record
@@ -145,13 +149,12 @@ class Movable(Runner):
     async def _suspend(self, access: GetAccess) -> Commit:
         disk, record, upload = self._disk, self.vm.record, self._transfers.upload
         await disk.reconcile()
-        # Merging takes time, so it is left to `seal` for as long as possible.
-        await disk.compact(3 * MAX_CHAIN)
+        await disk.compact(MAX_CHAIN_IN_A_HURRY)
         async with together() as group:
             # The network is kept busy with the disk while the guest sheds its cache, which may write some more.
             await disk.rotate(WORTH_A_LAYER)
             group.create_task(disk.upload_sealed(access))
-            self._saved_at = disk.meter.total + await self.bytes_to_save()
+            self._read_when_saved = await self.bytes_to_save() + disk.meter.total
             await self._tidy("shed")
             await disk.rotate(WORTH_A_LAYER)
             group.create_task(disk.upload_sealed(access))

@@ -1,7 +1,6 @@
 """What a machine holds on its host. It is written before those things are made, so that any agent can remove them."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Literal
 
@@ -12,10 +11,9 @@ from runyard.protocol.storage import MachineKind
 from runyard_host.files import NewerFormat
 from runyard_host.storage.manifests import Blob
 from runyard_host.vm.confinement import Confinement
+from runyard_host.vm.filing import BOOT_ID, flush
 from runyard_host.vm.link import Link
 from runyard_host.vm.processes import Process
-
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +60,6 @@ class Record(BaseModel):
     def durable(self) -> bool:
         """Whether its disk is still wanted after its host has lost power."""
         return self.kind == "workspace"
-
-
-def flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 class Records:

@@ -9,8 +9,9 @@ from collections.abc import AsyncIterator
 from runyard.protocol.messages import MAX_CONSOLE, Notes
 from runyard_host.vm.channel import Event
 from runyard_host.vm.errors import FAILURES, VmError
+from runyard_host.vm.filing import private
 from runyard_host.vm.guest.agent import MAX_LINE_BYTES, MAX_LINES
-from runyard_host.vm.machine import Vm, as_text, private
+from runyard_host.vm.machine import Vm, as_text
 
 ATTACH_DEADLINE = 120
 JOURNAL = "output"

@@ -15,12 +15,12 @@ from runyard_host.vm import identity
 from runyard_host.vm.artifacts import Artifacts, GuestImage
 from runyard_host.vm.channel import GUEST_SOURCES
 from runyard_host.vm.errors import VmError
+from runyard_host.vm.filing import BOOT_ID, remove_tree
 from runyard_host.vm.hardware import DISK, Hardware
 from runyard_host.vm.link import gateway_of
-from runyard_host.vm.machine import Vm, remove_tree
+from runyard_host.vm.machine import Vm
 from runyard_host.vm.machines import Machines
 from runyard_host.vm.processes import run
-from runyard_host.vm.records import BOOT_ID
 
 BOOT_DEADLINES = {"kvm": 120, "tcg": 600}
 PARALLEL_BOOTS = 2

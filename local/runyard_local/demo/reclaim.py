@@ -15,21 +15,24 @@ NOTICE_SECONDS = 60
 
 _PORT = 9000
 _WORD_DEADLINE = 60
-# Only the shell's memory has the checksum, and only the disk has the file. The first call lasts until it is cut.
+# Only the shell's memory has the checksum, and only the disk has the file. The first call lasts until the move cuts it,
+# and the second until the old host is dead.
 _SCRIPT = """
 set -e
 head -c 8M /dev/urandom > kept
 sum=$(sha256sum < kept)
-exec 3<> /dev/tcp/{address}/{port}
-echo {name} >&3
-read <&3 || true
+for call in 1 2; do
+  exec 3<> /dev/tcp/{address}/{port}
+  echo {name} >&3
+  read <&3 || true
+done
 test "$sum" = "$(dd if=kept iflag=direct bs=1M status=none | sha256sum)"
 echo {name} > /dev/tcp/{address}/{port}
 """
 
 
 class Reclaim:
-    """Each job calls it before the move and after, so it sees for itself which host a job is on."""
+    """Each job calls it before the move, after it, and at its end, so it sees for itself which host a job is on."""
 
     def __init__(self, stack: LocalStack, hosts: HostKind, at_once: int) -> None:
         from runyard_local.stack.vm_hosts import GITHUB_ADDRESS, VmHosts  # needs Linux
@@ -37,6 +40,9 @@ class Reclaim:
         assert isinstance(hosts, VmHosts) and hosts.world
         self._at_once = at_once
         self._noticed: set[str] = set()
+        self._caught: set[str] = set()
+        """The jobs that were on those hosts."""
+        self._killed = False
         self._stack = stack
         self._held: list[socket.socket] = []
         self._calls: defaultdict[str, list[str]] = defaultdict(list)
@@ -49,17 +55,27 @@ class Reclaim:
         return _SCRIPT.format(name=arrival.name, address=self._server.getsockname()[0], port=_PORT)
 
     def step(self) -> None:
-        """Gives notice once as many jobs as can run are waiting. Later ones do not wait."""
+        """Gives notice once as many jobs as can run are waiting. Those that come after the deadline do not wait."""
+        aws = self._stack.autoscaling
         with contextlib.suppress(BlockingIOError):
             while True:
                 self._answer(*self._server.accept())
         if not self._noticed and len(self._held) >= self._at_once:
             self._noticed = {runner.on.host for runner in self._stack.run(self._stack.store.scan(Runner))}
+            self._caught = set(self._calls)
+            # Or Runyard would hand the emptied host back before its deadline.
+            aws.fail("TerminateInstanceInAutoScalingGroup", times=float("inf"))
             for host in self._noticed:
-                self._stack.autoscaling.interrupt(host, NOTICE_SECONDS)
+                aws.interrupt(host, NOTICE_SECONDS)
+        elif self._noticed and not self._killed and all(aws.instance(host).off_at for host in self._noticed):
+            self._killed = True
+            aws.clear_faults()
+            for connection in self._held:
+                connection.close()
 
-    def ran_once(self, name: str) -> bool:
-        return len(self._calls[name]) == 2
+    def went_well(self, name: str) -> bool:
+        """Whether it ran once, and ended on another host if it was on one that got the notice."""
+        return len(self._calls[name]) == 3 and (name not in self._caught or bool(self.moved([name])))
 
     def moved(self, names: Sequence[str]) -> int:
         return sum(len(set(self._calls[name])) > 1 for name in names)
@@ -67,7 +83,7 @@ class Reclaim:
     def _answer(self, connection: socket.socket, peer: tuple[str, int]) -> None:
         self._stack.resources.enter_context(connection).settimeout(_WORD_DEADLINE)
         self._calls[connection.recv(100).decode().strip()].append(peer[0])
-        if self._noticed:
+        if self._killed:
             connection.close()
         else:
             self._held.append(connection)

@@ -116,7 +116,7 @@ def _look(stack: LocalStack, seconds: float, total: int) -> Snapshot:
 
 def _summary(stack: LocalStack, total: int, seconds: float, taker: Reclaim | None) -> Summary:
     jobs = stack.github.jobs()
-    once = [job for job in jobs if job.runs == 1 and (not taker or taker.ran_once(job.name))]
+    once = [job for job in jobs if job.runs == 1 and (not taker or taker.went_well(job.name))]
     succeeded = [job.name for job in once if job.result == "succeeded"]
     waits = [job.started_at - job.queued_at for job in jobs if job.started_at]
     return Summary(

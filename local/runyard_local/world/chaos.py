@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from runyard.config import Config
-from runyard.records import Host, HostDrain, ProviderClosure, SetPause
+from runyard.records import Host, HostDrain, ProviderClosure, SetPause, Volume
 from runyard_local.github import Job
 from runyard_local.world.hosts import PlayedHost
 from runyard_local.world.invariants import Violation
-from runyard_local.world.machines import Temper
+from runyard_local.world.machines import PlayedMachine, Temper
 from runyard_local.world.owners import Owners
 from runyard_local.world.world import GITHUB_URL, World
 
@@ -34,7 +34,7 @@ class _Chaos:
         self._random = random = world.network.random
         self._cancelled: set[Job] = set()
         self._struck: set[str] = set()
-        """Hosts that died, or on which a machine did."""
+        """Machines that crashed, or whose host died under them."""
         world.step = 2
         knobs = world.github.knobs
         knobs.backend = random.choice(["broker", "broker", "pipelines"])
@@ -53,7 +53,7 @@ class _Chaos:
             launch_raises_desired=random.random() < 0.8,
             pending_refuses_terminate=random.random() < 0.5,
         )
-        self._site.hosts_read_metadata = random.random() < 0.3
+        self._site.hosts_read_metadata = random.random() < 0.15
         first = self._providers[0]
         self._owners = Owners(self._site, first["name"], random, world.clock)
         self._has_workspaces = "workspaces" in first["serves"]
@@ -67,6 +67,7 @@ class _Chaos:
             "serves": ["runners", "workspaces"] if isolation == "vm" and random.random() < 0.5 else ["runners"],
             "scaling": random.choice(["demand", "demand", "stepwise"]),
             "max_hosts": random.choice([2, 4, 50]),
+            "max_runners": random.choice([None, None, 3]),
             "max_vcpus": random.choice([None, 16]),
         }
 
@@ -83,6 +84,7 @@ class _Chaos:
                 "min_runners": 0 if calm else random.choice([0, 0, 1, 2]),
                 "priority": random.randint(0, 1),
                 "placement": random.choice(["spread", "pack"]),
+                "max_age": random.choice([None, None, None, None if calm else "6m"]),
                 "start_timeout": "60s",
                 "runner": runner | {"env": {"REVISION": str(random.randint(0, 1))}},
                 "providers": [each["name"] for each in providers],
@@ -94,7 +96,7 @@ class _Chaos:
     async def run(self) -> None:
         world, random, network = self._world, self._random, self._world.network
         network.fault_rate, network.loss_rate = random.choice([0, 0.005, 0.03]), random.choice([0, 0.05, 0.3])
-        network.page_size = random.choice([None, None, 3, 10])
+        network.page_size = random.choice([None, None, None, 4, 10])
         tempers: list[Temper] = ["hangs", "crashes", "lifeless"]
         world.workshop.temper = lambda spec: random.choice(tempers) if random.random() < 0.03 else "well"
         end = world.clock() + STORM
@@ -114,15 +116,37 @@ class _Chaos:
             await world.until(self._owners.start_all, RECOVERY)
             self._owners.delete_all()
             await self._finish_jobs()
+            if random.random() < 0.25:
+                await self._move_in_calm()
             await world.until(lambda: not world.watch.leftovers(), RECOVERY)
+            world.step = 60  # the record of a volume stays until its last credentials have expired
+            await world.until(lambda: not (self._site.all(Volume) or world.watch.leftovers()), RECOVERY)
         except TimeoutError as error:
             raise Violation(f"left over: {', '.join(world.watch.leftovers())}\n{error}") from None
-        # A job that has been saved fails if the storm keeps it from a host for too long.
-        unlucky = {each.name for each in world.workshop.started if each.host in self._struck or each.was_saved}
+        unlucky = self._struck | {each.name for each in world.workshop.started if self._is_unlucky(each)}
         for job in world.github.jobs():
             excused = job in self._cancelled or job.runner_name in unlucky
             if job.runs > 1 or (job.result != "succeeded" and not excused):
                 raise Violation(f"{job.name} ran {job.runs} times, and ended {job.result}: {job.reason}")
+
+    def _is_unlucky(self, machine: PlayedMachine) -> bool:
+        """Whether its job may fail, although nothing struck it directly."""
+        reclaimed = self._site.aws.model.instances[machine.host].reclaim_at is not None
+        return reclaimed or machine.saved_at is not None or self._world.watch.outlived(machine)
+
+    async def _move_in_calm(self) -> None:
+        """A storm may keep a saved job from any host, so this is where a move has to succeed."""
+        world, aws = self._world, self._site.aws
+        [job] = world.queue("small", 150)
+        await world.until(lambda: job.state == "running", RECOVERY)
+        await world.wait(20)
+        [machine] = [each for each in world.machines if each.job is job]
+        instance = aws.instance(machine.host)
+        if machine.spec.movable and instance.market == "spot" and not instance.reclaim_at:
+            aws.interrupt(machine.host)
+        await world.until(lambda: job.result, RECOVERY)
+        if job.result != "succeeded":
+            raise Violation(f"{job.name} did not survive a reclaim, although nothing else was wrong")
 
     async def _finish_jobs(self) -> None:
         """A small fleet may take hours over a storm's backlog, but it must never stall."""
@@ -181,24 +205,25 @@ class _Chaos:
     def _host_mishaps(self, host: PlayedHost) -> list[Callable[[], object]]:
         aws, random = self._site.aws, self._random
         mishaps: list[Callable[[], object]] = [
-            lambda: self._doom(host, lambda: aws.kill(host.id)),
+            lambda: self._strike(list(host.driver.machines.values()), lambda: aws.kill(host.id)),
             lambda: setattr(host, "connected", not host.connected),
             lambda: host.restart_agent(random.choice([0, 30])),
         ]
         if machines := list(host.driver.machines.values()):
-            mishaps.append(lambda: self._doom(host, random.choice(machines).crash))
+            victim = random.choice(machines)
+            mishaps.append(lambda: self._strike([victim], victim.crash))
         if connections := list(self._site.plane.sockets.connections.values()):
             mishaps.append(random.choice(connections).end)
-        if aws.instance(host.id).market == "spot":
+        if (instance := aws.instance(host.id)).market == "spot" and not instance.reclaim_at:
             mishaps += [
-                lambda: self._doom(host, lambda: aws.interrupt(host.id, event=random.random() < 0.8)),
-                lambda: self._doom(host, lambda: aws.interrupt(host.id)),
+                lambda: aws.interrupt(host.id, event=random.random() < 0.8),
+                lambda: aws.interrupt(host.id),
                 lambda: aws.recommend_rebalance(host.id),
             ]
         return mishaps
 
-    def _doom(self, host: PlayedHost, blow: Callable[[], object]) -> None:
-        self._struck.add(host.id)
+    def _strike(self, machines: list[PlayedMachine], blow: Callable[[], object]) -> None:
+        self._struck.update(machine.name for machine in machines if machine.running)
         blow()
 
     def _cancel(self, job: Job) -> None:

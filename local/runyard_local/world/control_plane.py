@@ -36,7 +36,7 @@ from runyard_local.world.storage import PlayedBucket
 
 T = TypeVar("T")
 
-TIMEOUTS = {"listen": 900, "reconcile": 30, "hosts": 10, "join": 10, "fleet_events": 15}
+TIMEOUTS = {"listen": 900, "reconcile": 30, "hosts": 15, "join": 15, "fleet_events": 15}
 VISIBILITY_TIMEOUT = 40
 BATCH = 10
 ATTEMPTS = 3
@@ -135,7 +135,7 @@ class ControlPlane:
 
     def _github(self, function: str, patience: float) -> GitHubClients:
         async def read_secret(reference: str) -> str | None:
-            return self.credentials
+            return await self.network.call("secrets.get", lambda: asyncio.sleep(0, self.credentials))
 
         if function not in self._clients:
             self._clients[function] = GitHubClients(
@@ -144,7 +144,10 @@ class ControlPlane:
         return self._clients[function]
 
     async def _announce(self, title: str, message: str, attributes: object) -> None:
-        self.announcements.append((title, message))
+        async def publish() -> None:
+            self.announcements.append((title, message))
+
+        await self.network.call("queue.publish", publish)
 
     def _journal(self) -> Journal:
         return Journal(self._store, self.config.history, self.events.extend)
@@ -203,7 +206,10 @@ class ControlPlane:
     def deliver(self, delivery: Delivery) -> None:
         event = {"headers": delivery.headers, "body": delivery.body.decode()}
         config = self.config.model_dump(mode="json", include={"github", "scale_sets"})
-        webhook.serve(event, config, lambda reference: self._webhook_secret, self.listen)
+        webhook.serve(event, config, lambda reference: self._webhook_secret, self._wake_listener)
+
+    def _wake_listener(self, payload: bytes) -> None:
+        self.network.post("queue", lambda: self.listen(payload))
 
     def announce(self, event: dict[str, Any]) -> None:
         self.invoke("fleet_events", lambda: fleet_events.serve(event, self._store, self.wake_reconcile, self.clock()))

@@ -46,6 +46,8 @@ class PlayedDriver:
         await asyncio.sleep(RESTORE_TIME)
         if commit is None:
             return self._make(name, spec)
+        if self._workshop.uploads_fail:
+            raise StartFailed("the bucket is not answering")
         contents = self._workshop.bucket.read(await access(), (commit.memory or commit.disk).manifest)
         if not isinstance(contents, Contents):
             raise StartFailed("an object is missing or damaged")
@@ -80,6 +82,9 @@ class PlayedDriver:
 
     def save_rate(self) -> float:
         return self._workshop.save_rate
+
+    def saves_at_once(self) -> int:
+        return max(2, int(self._size.vcpus) // 8)
 
     async def close(self) -> None:
         pass

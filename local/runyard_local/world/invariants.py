@@ -1,15 +1,32 @@
 """What must always hold, and what must hold once all is quiet. Judged by the stand-ins, not by Runyard's records."""
 
+import sys
 from collections import Counter
 from typing import TYPE_CHECKING
 
 from runyard.protocol.storage import prefix
-from runyard.records import Binding, Host, HostDrain, Launch, Link, Runner, RunnerRemoval, Seat, SpotNotice, Volume
+from runyard.records import (
+    Binding,
+    Host,
+    HostDrain,
+    Launch,
+    Link,
+    Runner,
+    RunnerRemoval,
+    Seat,
+    SpotNotice,
+    Volume,
+    Workspace,
+)
 from runyard_local.autoscaling import Instance
 from runyard_local.world.installation import Installation
+from runyard_local.world.machines import PlayedMachine
 
 if TYPE_CHECKING:
     from runyard_local.world.world import World
+
+_ORDER_DELAY = 120
+"""The most that the stories put between an order and its machine."""
 
 
 class Violation(AssertionError):
@@ -23,7 +40,8 @@ class Watch:
         self._world = world
         self._seen: set[str] = set()
         self._machines = 0
-        self._epochs: dict[str, int] = {}
+        self._heads: dict[str, tuple[str | None, int]] = {}
+        """By volume, its manifest and its epoch at the last look."""
         self._jit_configs: set[str | None] = set()
         self._limits: dict[tuple[Installation, str, str], int] = {}
 
@@ -49,11 +67,16 @@ class Watch:
             self._check_room(machine.host)
         self._machines = len(started)
         for machine in started:
-            if machine.cut_short and not (machine.spec.max_age or self._is_excused(machine.name, machine.host)):
+            if machine.cut_short and not (self.outlived(machine) or self._is_excused(machine.name, machine.host)):
                 raise Violation(f"{machine.name} was ended during {machine.cut_short.name}")
         jobs = [machine.name for machine in started if machine.running and machine.spec.kind == "runner"]
         if len(jobs) != len(set(jobs)):
             raise Violation(f"a job runs in two places: {sorted(jobs)}")
+
+    def outlived(self, machine: PlayedMachine) -> bool:
+        """Whether it lasted until `max_age`, which counts from its order."""
+        age = machine.spec.max_age
+        return bool(age and (machine.ended_at or self._world.clock()) >= machine.made_at + age - _ORDER_DELAY)
 
     def _is_excused(self, name: str, host: str) -> bool:
         instances = (each.aws.model.instances.get(host) for each in self._world.installations)
@@ -65,9 +88,12 @@ class Watch:
             where = prefix(volume.of, volume.key)
             if volume.head and (missing := [name for name in volume.head.names if where + name not in stored]):
                 raise Violation(f"the last commit of {volume.key} names objects that are gone: {missing}")
-            if volume.head_epoch < self._epochs.get(volume.key, 0):
+            # A host's credentials write only under its epoch. A claim repeats the last commit's disk.
+            manifest = volume.head.disk.manifest if volume.head else None
+            known, epoch = self._heads.get(volume.key, (None, 0))
+            if manifest and manifest != known and int(manifest.partition("/")[0]) < epoch:
                 raise Violation(f"a stale copy of {volume.key} has published")
-            self._epochs[volume.key] = volume.head_epoch
+            self._heads[volume.key] = manifest, volume.epoch
 
     def _note_limits(self, installation: Installation) -> None:
         """The highest that a limit has been, since lowering one ends nothing."""
@@ -77,6 +103,7 @@ class Watch:
             limits += [
                 (provider.name, "hosts", provider.max_hosts),
                 (provider.name, "vcpus", config.vcpu_limit(provider)),
+                (provider.name, "machines", provider.max_runners or sys.maxsize),
             ]
         for name, kind, limit in limits:
             self._limits[installation, name, kind] = max(limit, self._limits.get((installation, name, kind), 0))
@@ -108,6 +135,13 @@ class Watch:
         for scale_set, count in counts.items():
             if count > self._limits.get((installation, scale_set.name, "runners"), count):
                 raise Violation(f"{scale_set.name} has {count} runners, over max_runners")
+        instances = installation.aws.model.instances
+        on = (
+            instances[each.host] for each in live if each.runner and each.runner.registered and each.host in instances
+        )
+        for provider, count in Counter(each.group.spec.tags["runyard:provider"] for each in on).items():
+            if count > self._limits[installation, provider, "machines"]:
+                raise Violation(f"provider {provider} has {count} runners, over its limit")
 
     def _check_launch(self, installation: Installation, new: Instance) -> None:
         provider = new.group.spec.tags["runyard:provider"]
@@ -127,6 +161,12 @@ class Watch:
         for machine in host.driver.machines.values() if host and host.id not in self.excused else ():
             if machine.job:
                 raise Violation(f"{instance.id} was terminated ({instance.terminated_by}) during {machine.job.name}")
+            if machine.running and machine.spec.kind == "workspace" and self._is_held(installation, machine):
+                raise Violation(f"{instance.id} was terminated ({instance.terminated_by}) under {machine.name}")
+
+    def _is_held(self, installation: Installation, machine: PlayedMachine) -> bool:
+        """Whether it is the copy that counts, and not one that its owner has deleted or recovered from."""
+        return any((each.key, each.holder) == (machine.name, machine.host) for each in installation.all(Volume))
 
     def leftovers(self) -> list[str]:
         """All that an installation with no jobs and no reserve should not have."""
@@ -138,6 +178,6 @@ class Watch:
         for each in self._world.installations:
             found += [f"instance {instance.id}" for instance in each.aws.instances()]
             found += [f"desired capacity in {group.name}" for group in each.aws.groups() if group.desired]
-            kinds = (Runner, Binding, Host, Link, Launch, SpotNotice, HostDrain, RunnerRemoval, Seat)
+            kinds = (Runner, Binding, Host, Link, Launch, SpotNotice, HostDrain, RunnerRemoval, Seat, Workspace)
             found += [f"record {record.kind} {record.key}" for kind in kinds for record in each.all(kind)]
         return found

@@ -74,12 +74,14 @@ class PlayedMachine:
         """The job that it was running when the agent ended it."""
         self.in_use_until = 0.0
         self.alive = True
-        self.was_saved = False
+        self.made_at = workshop.clock()
+        self.saved_at: float | None = None
+        self.ended_at: float | None = None
         self._workshop, self._github, self._pulse = workshop, workshop.github, workshop.pulse
         self._link = link
         self._on_destroy = on_destroy
         self._published = self._sealed = self.contents.written
-        self._memory_sent = 0
+        self._read = self._read_before_seal = 0
         self._numbers = itertools.count()
         self._lines: list[str] = []
         self._printed = asyncio.Event()
@@ -105,7 +107,7 @@ class PlayedMachine:
         self._printed.set()
 
     def _exit(self, code: int | None, line: str = "") -> None:
-        self._exit_code, self.alive = code, False
+        self._exit_code, self.alive, self.ended_at = code, False, self._workshop.clock()
         self._print(line)
 
     async def _live(self, jit_config: str) -> None:
@@ -190,7 +192,10 @@ class PlayedMachine:
         return self.contents.written - self._published
 
     async def bytes_to_save(self) -> int:
-        return self.spec.shape.memory - self._memory_sent
+        return self.spec.shape.memory + await self.unpublished_bytes() - (self._read - self._read_before_seal)
+
+    def bytes_read(self) -> int:
+        return self._read
 
     async def _upload(self, access: GetAccess, size: int) -> Stored:
         contents = replace(self.contents)
@@ -198,7 +203,7 @@ class PlayedMachine:
         for _ in range(parts):
             async with self._link:
                 await asyncio.sleep(0.01 + size / self._workshop.save_rate / parts)
-            self._memory_sent += 0 if self.running else size // parts
+            self._read += size // parts
         granted = await access()
         if self._workshop.uploads_fail:
             raise SaveFailed("the bucket is not answering")
@@ -206,29 +211,28 @@ class PlayedMachine:
         self._workshop.bucket.write(granted, name, contents)
         return Stored(manifest=name, sha256="0" * 64, objects=[], size=size)
 
-    async def seal(self, access: GetAccess) -> Commit:
-        self._sealed = self.contents.written
+    async def seal(self, access: GetAccess, *, hurry: bool = False) -> Commit:
+        self._sealed, self._read_before_seal = self.contents.written, self._read
         return Commit(
             image=self.spec.shape.image or "", disk=await self._upload(access, self._sealed - self._published)
         )
 
     async def published(self, commit: Commit) -> None:
-        self._published = self._sealed
+        self._published, self._read_before_seal = self._sealed, self._read
 
     async def suspend(self, access: GetAccess) -> Commit:
         self._halt()
         try:
             commit = await self.seal(access)
-            self.was_saved = True
-            return commit.model_copy(
-                update={"memory": await self._upload(access, self.spec.shape.memory), "needs": [TRAIT]}
-            )
+            memory = await self._upload(access, self.spec.shape.memory)
+            self.saved_at = self._workshop.clock()
+            return commit.model_copy(update={"memory": memory, "needs": [TRAIT]})
         except BaseException:
             await self.carry_on()
             raise
 
     async def carry_on(self) -> None:
-        self._memory_sent = 0
+        self._read_before_seal = self._read
         if self.alive and not self._life:
             self._life = asyncio.create_task(self._work())
             if self.runner:

@@ -15,7 +15,15 @@ T = TypeVar("T")
 Fault = Literal["fail", "fail_after", "kill", "kill_after", "hang", "throttle", "slow", "late"]
 """`slow` works after a while, as when an SDK tries again. `late` times out, and takes effect after that."""
 
-LATENCY = {"store": 0.005, "queue": 0.02, "gateway": 0.02, "bucket": 0.03, "github": 0.1, "autoscaling": 0.3}
+LATENCY = {
+    "store": 0.005,
+    "queue": 0.02,
+    "gateway": 0.02,
+    "bucket": 0.03,
+    "secrets": 0.03,
+    "github": 0.1,
+    "autoscaling": 0.3,
+}
 HANG = 12
 LONGEST_DELAY = 4
 _FAULTS: list[Fault] = [*get_args(Fault), "fail", "fail_after", "slow"]

@@ -1,5 +1,6 @@
 """The bucket, with the limits that a host's credentials would set."""
 
+import asyncio
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from typing import Any
@@ -19,9 +20,10 @@ class PlayedBucket:
     async def grant(self, prefix: str, epoch: int, sources: list[str]) -> Access:
         secrets: Any = {"access_key": "played", "secret_key": "played", "session_token": " ".join(sources)}
         expires_at = self._clock() + ACCESS_LIFETIME
-        return Access(
+        access = Access(
             bucket="b", region="r", endpoint="e", prefix=prefix, epoch=epoch, expires_at=expires_at, **secrets
         )
+        return await self._network.call("secrets.assume_role", lambda: asyncio.sleep(0, access))
 
     def read(self, access: Access, name: str) -> object:
         """None if there is no such object."""

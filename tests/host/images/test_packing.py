@@ -3,7 +3,8 @@ import hashlib
 import pytest
 
 from runyard.images.manifest import MAX_CHUNK, Chunk
-from runyard_host.images.packing import Damaged, create_sparse, place, zstd
+from runyard_host.images.packing import create_sparse, place, zstd
+from runyard_host.storage.errors import Damaged
 
 
 def placed(frame, target):

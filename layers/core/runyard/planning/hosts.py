@@ -41,6 +41,8 @@ class HostView:
     evacuates_workspaces: bool = False
     to_suspend: list[str] = field(default_factory=list)
     """Runners for which room is ready elsewhere."""
+    no_room: bool = False
+    """Whether its jobs could be resumed nowhere."""
     claimed: bool = False
     """Whether waiting work counts on it."""
     spare: bool = False

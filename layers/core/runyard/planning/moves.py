@@ -7,9 +7,12 @@ from runyard.planning.removal import remove
 from runyard.planning.volumes import detach
 from runyard.protocol.messages import MachineReport
 from runyard.records import Runner, RunnerRemoval, Volume
+from runyard.records.fleet import RemovalReason
 
-MAX_PAUSE = 300
-"""GitHub gives up on a job after about nine minutes of silence."""
+MAX_WAIT = 300
+"""From the commit until a host has resumed it."""
+MAX_PAUSE = 420
+"""From the stop, however late the commit. GitHub gives up on a job after about nine minutes of silence."""
 TAKE_UP_TIMEOUT = 30
 """From the order to resume until the host reports the machine."""
 MAX_ATTEMPTS = 3
@@ -22,10 +25,8 @@ def follow_move(
     request = draft.get(RunnerRemoval, runner.key)
     if request and request.force:
         runner = remove(draft, runner, "requested", f"asked for by {request.by}", force=True)
-    if runner.key in draft.finished or (runner.removal and runner.removal.force):
-        return lose(draft, runner, "its job ended while it was between hosts")
-    if draft.due(volume.committed_at + MAX_PAUSE):
-        return lose(draft, runner, f"no host resumed it within {format_duration(MAX_PAUSE)}")
+    if hindrance := _hindrance(draft, runner, volume):
+        return lose(draft, runner, *hindrance)
     if runner.state == "suspended":
         detach(draft, volume)  # after an attach whose runner was never written
     elif volume.head_epoch == runner.epoch:
@@ -50,6 +51,19 @@ def follow_move(
     return None
 
 
+def _hindrance(draft: Draft, runner: Runner, volume: Volume) -> tuple[str, RemovalReason] | None:
+    finished = draft.finished.get(runner.key)
+    if finished and finished.job.result == "canceled":  # by someone, since its runner could say nothing
+        return "its job was cancelled while it was between hosts", "job_completed"
+    if finished or (runner.removal and runner.removal.force):
+        return "its job ended while it was between hosts", "host_lost"
+    if draft.due(volume.committed_at + MAX_WAIT):
+        return f"no host resumed it within {format_duration(MAX_WAIT)}", "host_lost"
+    if volume.head and volume.head.stopped_at and draft.due(volume.head.stopped_at + MAX_PAUSE):
+        return f"it had been paused for {format_duration(MAX_PAUSE)}", "host_lost"
+    return None
+
+
 def _is_resuming(draft: Draft, runner: Runner, view: HostView, report: MachineReport | None) -> bool:
     if view.lost or view.silent:
         return False
@@ -58,6 +72,6 @@ def _is_resuming(draft: Draft, runner: Runner, view: HostView, report: MachineRe
     return not (view.host.draining or draft.due(runner.since + TAKE_UP_TIMEOUT))
 
 
-def lose(draft: Draft, runner: Runner, detail: str) -> None:
+def lose(draft: Draft, runner: Runner, detail: str, reason: RemovalReason = "host_lost") -> None:
     detach(draft, draft.state.table(Volume)[runner.key])
-    draft.change(remove(draft, runner, "host_lost", detail), state="exited", since=draft.now)
+    draft.change(remove(draft, runner, reason, detail), state="exited", since=draft.now)

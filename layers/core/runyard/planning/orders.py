@@ -68,6 +68,7 @@ def _orders(draft: Draft, view: HostView, setup: Setup, setup_id: str) -> dict[s
         "shut_down": [seat.key for seat in seats if seat.state == "stopping"],
         "at_risk": view.notice is not None or view.deadline is not None,
         "deadline": view.deadline,
+        "no_room": view.no_room,
     }
 
 
@@ -85,7 +86,7 @@ def _differences(status: HostStatus, orders: dict[str, Any]) -> list[object]:
     found: list[object] = [
         name for name, each in status.machines.items() if name not in keep and (each.ending or not each.had_job)
     ]
-    found += [(key, orders[key]) for key in ("kill", "suspend", "shut_down") if orders[key]]
+    found += [(key, orders[key]) for key in ("kill", "suspend", "shut_down", "no_room") if orders[key]]
     if status.setup_id != orders["setup_id"]:
         found.append(orders["setup_id"])
     if orders["at_risk"] and (True, orders["deadline"]) != (status.at_risk, status.deadline):

@@ -37,6 +37,10 @@ class Pool:
         self.market = Market(draft, provider, hosts, promised)
         self.waiting = False
         self.runners = sum(len(view.runners) for view in hosts)
+        if provider.max_runners is not None:  # those between hosts will be back
+            self.runners += sum(
+                (each.state, each.on.provider) == ("suspended", provider.name) for each in draft.all(Runner)
+            )
         self._draft = draft
         self._newest = draft.state.table(Runner)
         self._most = 1 if provider.isolation == "instance" else MAX_MACHINES // 2  # reports also hold ended ones

@@ -20,6 +20,7 @@ PICK_UP_TIMEOUT = 120
 """From GitHub's word that the runner has a job until the runner says so too."""
 QUICK_QUIT = 30
 """A runner that quits so soon after connecting has failed to start."""
+_ONLY_IF_JOBLESS = ("scaled_down", "displaced", "drained", "outdated", "expired", "requested", "disconnected")
 
 
 def follow(draft: Draft, hosts: dict[str, HostView]) -> None:
@@ -75,7 +76,12 @@ def _follow_job(draft: Draft, runner: Runner, report: MachineReport | None) -> R
 def note_job(draft: Draft, runner: Runner) -> Runner:
     if runner.job_at is not None:
         return runner
-    return draft.change(runner, draft.event(runner, "job_started", f"{runner.key} has a job"), job_at=draft.now)
+    # GitHub should refuse to deregister it now, but has been seen not to.
+    removal = runner.removal
+    if removal and removal.reason in _ONLY_IF_JOBLESS and not (removal.force or runner.deregistered):
+        removal = None
+    event = draft.event(runner, "job_started", f"{runner.key} has a job")
+    return draft.change(runner, event, job_at=draft.now, removal=removal)
 
 
 def _follow_state(draft: Draft, runner: Runner, report: MachineReport | None, view: HostView) -> Runner:

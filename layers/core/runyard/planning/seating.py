@@ -77,16 +77,23 @@ class Seating:
 
     def _is_hopeless(self, provider: str, needs: list[str]) -> bool:
         """Whether no host that is up can resume it, nor would one that was bought."""
-        ready = [view for view in self._hosts.values() if view.host.provider == provider and view.ready and view.open]
+        hosts = [view for view in self._hosts.values() if view.host.provider == provider]
+        if any(not (view.host.group or view.ready or view.silent or view.host.draining) for view in hosts):
+            return False  # someone's own machine is starting its agent, and will say what it offers
+        ready = [view for view in hosts if view.ready and view.open]
         return any(not view.host.outdated for view in ready) and not any(_can_resume(view, needs) for view in ready)
 
     def _resume_runner(self, runner: Runner, remaining: int) -> None:
         draft, needs = self._draft, _needs(self._draft.state.table(Volume)[runner.key].head)
+
+        def was_tried(view: HostView) -> bool:
+            return view.host.key == runner.on.host
+
         if not self._runner_spec(runner):
             lose(draft, runner, "its scale set no longer runs on its provider")
         elif self._is_hopeless(runner.on.provider, needs):
             lose(draft, runner, "no host offers what its memory image needs")
-        elif isinstance(view := self._claim(runner.on.provider, runner.need, remaining, needs), HostView):
+        elif isinstance(view := self._claim(runner.on.provider, runner.need, remaining, needs, was_tried), HostView):
             epoch = attach(draft, "runner", runner.key, view.host.key).epoch
             event = draft.event(runner, "resuming", f"{runner.key} resumes on {view.host.key}", host=view.host.key)
             moved = {"on": view.stay.but(since=draft.now), "epoch": epoch, "retry_at": 0}
@@ -119,8 +126,10 @@ class Seating:
             if isinstance(found, HostView) or (found.cause == "provider_full" and view.host.group):
                 enter(draft, seat, "suspending", f"its host takes no more work: {view.host.draining}")
         for index, runner in enumerate(jobs):
-            if isinstance(self._claim(provider, runner.need, len(jobs) - index, needs), HostView):
+            if isinstance(found := self._claim(provider, runner.need, len(jobs) - index, needs), HostView):
                 view.to_suspend.append(runner.key)
+            elif found.cause == "provider_closed":
+                view.no_room = view.deadline is not None
 
     def _is_movable(self, runner: Runner) -> bool:
         spec = self._runner_spec(runner)

@@ -108,6 +108,8 @@ class Orders(Message):
     """Whether to upload ahead."""
     deadline: float | None = None
     """When the host will be gone."""
+    no_room: bool = False
+    """Its jobs could be resumed nowhere, so they are cancelled then, and not saved."""
 
 
 class Start(Message):

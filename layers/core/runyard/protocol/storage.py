@@ -49,6 +49,7 @@ class Commit(Message):
     """Set only by a host that has stopped the machine for good."""
     needs: list[Trait] = Field(default=[], max_length=16)
     """Of the host that resumes from `memory`."""
+    stopped_at: float | None = None
 
     @property
     def names(self) -> set[str]:
@@ -61,7 +62,7 @@ class Commit(Message):
         return [f"*/{LAYER}-*", self.disk.manifest, *memory]
 
     def without_memory(self) -> Self:
-        return self.model_copy(update={"memory": None, "needs": []})
+        return self.model_copy(update={"memory": None, "needs": [], "stopped_at": None})
 
 
 class Access(Message):

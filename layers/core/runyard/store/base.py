@@ -36,7 +36,6 @@ class Store(ABC):
         """Every record in it."""
 
     async def partitions(self, *partitions: Partition) -> list[Record]:
-        """Every record in them. Given all that hold a machine's, one damaged record costs only that machine."""
         return list(chain(*await asyncio.gather(*map(self.partition, partitions))))
 
     @abstractmethod

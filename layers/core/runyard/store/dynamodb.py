@@ -1,11 +1,11 @@
-"""Records in DynamoDB. A damaged item counts as lost, which the next pass makes up for wherever that is safe."""
+"""Records in DynamoDB. A damaged item counts as lost where that is safe, and otherwise stops its reader."""
 
 import asyncio
 import json
 import logging
 import secrets
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from runyard.records.base import Partition, Record
@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 _BATCH = 25
 _BATCH_PAUSES = (0.05, 0.2, 0.8, 2.0)
 
-_OF_A_DISK = {"workspace", "seat", "volume"}
-"""Kinds that share a machine's key. The planner would take the loss of one for the end of its disk."""
-_OF_A_HOLDER = {"link", "name"}
-"""Kinds whose loss would free a host's id or a workspace's name for someone else."""
+_EXPENDABLE = {
+    *("lease", "demand", "set", "provider", "scope", "pass", "admin", "group-news", "notice"),  # worked out again
+    *("event", "job", "usage", "life", "notes", "meeting", "token"),  # nothing that runs depends on them
+}
+"""Kinds of which a damaged item counts as lost. Without any other, a job could look ended or a disk unowned."""
 
 logger = logging.getLogger("runyard")
 
@@ -50,22 +51,11 @@ class DynamoStore(Store):
         reply = await asyncio.to_thread(
             self._client.get_item, TableName=self._table, Key=key_of(kind, key), ConsistentRead=True
         )
-        record = self._read(reply["Item"], needed=_OF_A_DISK | _OF_A_HOLDER) if "Item" in reply else None
+        record = self._read(reply["Item"]) if "Item" in reply else None
         return record if isinstance(record, kind) else None
 
     async def partition(self, partition: Partition) -> list[Record]:
         return await asyncio.to_thread(self._records, self._query("pk = :pk", {":pk": partition}))
-
-    async def partitions(self, *partitions: Partition) -> list[Record]:
-        queries = (asyncio.to_thread(list, self._query("pk = :pk", {":pk": each})) for each in partitions)
-        records, set_aside = [], set()
-        for item in chain(*await asyncio.gather(*queries)):
-            kind, _, key = item["sk"]["S"].partition("#")
-            if record := self._read(item, needed=set()):
-                records.append(record)
-            elif kind in _OF_A_DISK:
-                set_aside.add(key)
-        return [each for each in records if not (each.key in set_aside and each.kind in {*_OF_A_DISK, "runner"})]
 
     async def scan(self, kind: type[R], *, after: str = "", limit: int | None = None, reverse: bool = False) -> list[R]:
         # A space sorts before every character of a key, and "$" just after "#".
@@ -74,21 +64,17 @@ class DynamoStore(Store):
         return [record for record in await asyncio.to_thread(self._records, items, limit) if isinstance(record, kind)]
 
     def _records(self, items: Iterator[Item], limit: int | None = None) -> list[Record]:
-        return list(islice(filter(None, (self._read(item, needed=_OF_A_DISK) for item in items)), limit))
+        return list(islice(filter(None, map(self._read, items)), limit))
 
-    def _read(self, item: Item, needed: set[str]) -> Record | None:
-        """None for a damaged item, unless its kind is `needed`."""
+    def _read(self, item: Item) -> Record | None:
         try:
             return decode(item)
         except Damaged as damage:
             name = item["sk"]["S"]
-            if (kind := name.partition("#")[0]) in needed:
+            if name.partition("#")[0] not in _EXPENDABLE:
                 raise
             logger.error("Left out: %s", damage)
-            if (
-                kind not in _OF_A_DISK | _OF_A_HOLDER
-                and (revision := item.get("revision", {}).get("N", "")).isdecimal()
-            ):
+            if (revision := item.get("revision", {}).get("N", "")).isdecimal():
                 self._damaged[name] = int(revision)
             return None
 

@@ -1,0 +1,60 @@
+"""Which machines to save now, so that some are saved whole and not all in part."""
+
+from collections import deque
+from collections.abc import Mapping
+from itertools import combinations
+from typing import NamedTuple
+
+PACE_WINDOW = 10
+"""Seconds over which the speed of saving is judged."""
+HOPE = 2
+"""A size is only a guess, so a save that would need up to this many times the speed may yet succeed."""
+
+
+class Save(NamedTuple):
+    """These sort by rank: workspaces first, then the jobs with the most work done."""
+
+    is_job: bool
+    busy_since: float
+    name: str
+    size: int
+    """Bytes that are left to save."""
+
+
+def choose(under_way: list[Save], waiting: list[Save], budget: float, at_once: int) -> list[Save]:
+    """Those that should be saving. Saves share the network, so one joins others only if all still fit the budget."""
+    chosen: list[Save] = []
+    for save in (*sorted(under_way), *sorted(waiting)):
+        if len(chosen) < at_once and save.size <= budget * (1 if save.is_job or chosen else HOPE):
+            chosen.append(save)
+            budget -= save.size
+    return chosen or under_way or sorted(waiting)[:1]
+
+
+class Pace:
+    """How fast the host has been saving, since it last began to."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, int] = {}
+        self._totals: deque[tuple[float, int]] = deque()
+
+    def note(self, now: float, read: Mapping[str, int], *, saving: bool) -> None:
+        """`read` has, by machine, all that has ever been read of it for uploading."""
+        self._read |= read
+        if not saving:
+            self._totals.clear()
+        self._totals.append((now, sum(self._read.values())))
+        while len(self._totals) > 1 and self._totals[1][0] <= now - 2 * PACE_WINDOW:
+            self._totals.popleft()
+
+    @property
+    def rate(self) -> float | None:
+        """Bytes a second in the best of the last windows, once there is one.
+
+        Too high a rate is found out as the deadline nears, whereas one that dips would throw a good save away.
+        """
+        spans = combinations(self._totals, 2)
+        rates = (
+            (last - first) / (until - since) for (since, first), (until, last) in spans if until - since >= PACE_WINDOW
+        )
+        return max(rates, default=None)
