@@ -2,22 +2,29 @@
 
 import hmac
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import psutil
 from websockets.sync.server import serve
 
+from runyard.protocol.joining import token_host_id, token_key
 from runyard.protocol.messages import Ack
+from runyard.records import JoinToken, Link
+from runyard.stamp import current_build
+from runyard_infra.packaging.packages import Packages
 from runyard_local.serving import Response
 from tests.benchmarks.rig import services
 from tests.benchmarks.rig.loopback import Server, installed
 
 EVENTS = Path(__file__).parents[3] / "events"
-REPEATS = 2
+REPEATS = 3
 SAMPLES = {
     "webhook": "webhook",
     "listen": "listen-schedule",
@@ -26,6 +33,12 @@ SAMPLES = {
     "join": "join",
     "fleet_events": "fleet-terminated",
     "api": "api-status",
+}
+STATUSES = {"webhook": 202, "hosts": 200, "join": 201, "api": 200}
+"""The other handlers return nothing, and fail by raising or by logging."""
+JOINABLE = {
+    "providers": [{"name": "default", "max_hosts": 500}, {"name": "own", "type": "token"}],
+    "scale_sets": [{"name": "small", "max_runners": 2000, "providers": ["default"]}],
 }
 
 _USAGE = """
@@ -40,11 +53,28 @@ handler = importlib.import_module(f"runyard_functions.{sys.argv[1]}").handler
 names = ("function_name", "memory_limit_in_mb", "invoked_function_arn", "aws_request_id")
 context = types.SimpleNamespace(get_remaining_time_in_millis=lambda: 31_000, **dict.fromkeys(names, "1"))
 reply = handler(json.load(sys.stdin), context)
-assert sys.argv[1] != "webhook" or reply["statusCode"] == 202, reply
+print(json.dumps(reply))
 """
 
 
-def _event(function):
+class _OwnCode(Packages):
+    def layer_libraries(self):
+        return None  # the installed ones serve
+
+
+def _deployed(root, config):
+    """The environment in which to run the packaged code. A first run gives every module bytecode, as in the layer."""
+    packages = _OwnCode()
+    shutil.unpack_archive(packages.layer(), root)
+    shutil.unpack_archive(packages.functions(config), root)
+    return {
+        "PYTHONPATH": os.pathsep.join([root, f"{root}/python"]),
+        "PYTHONPYCACHEPREFIX": f"{root}/bytecode",
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
+
+
+def _event(site, function):
     event = json.loads((EVENTS / f"{SAMPLES[function]}.json").read_text())
     if function == "webhook":
         job = {"action": "queued", "workflow_job": {"labels": ["small"]}, "repository": {"full_name": "acme/app"}}
@@ -52,25 +82,53 @@ def _event(function):
         signature = hmac.new(services.WEBHOOK_SECRET.encode(), body.encode(), "sha256").hexdigest()
         event |= {"body": body, "isBase64Encoded": False}
         event["headers"] = {"x-github-event": "workflow_job", "x-hub-signature-256": f"sha256={signature}"}
+    elif function in ("join", "hosts"):
+        body, build = json.loads(event["body"]), current_build().model_dump(mode="json")
+        if function == "join":
+            key = os.urandom(32).hex()  # a host joins only once
+            body |= {"build": build, "public_key": key, "host": token_host_id(key)}
+            site.put(
+                JoinToken(key=token_key(body["token"]), provider="own", created_by="", expires_at=time.time() + 600)
+            )
+        else:
+            admitted = [event["requestContext"]["connectionId"]]
+            body["status"]["build"] = build
+            site.put(
+                Link(
+                    key=body["host"],
+                    provider="own",
+                    in_group=False,
+                    public_key="",
+                    joined_at=time.time(),
+                    admitted=admitted,
+                )
+            )
+        event["body"] = json.dumps(body)
     return json.dumps(event)
 
 
-def _run(site, function=None):
+def _run(site, code, function=None):
     command = [sys.executable, "-c", (_INVOKE if function else _BARE) + _USAGE, function or ""]
     done = subprocess.run(
-        command, input=function and _event(function), env=site.environment, text=True, capture_output=True
+        command, input=function and _event(site, function), env=site.environment | code, text=True, capture_output=True
     )
     assert done.returncode == 0, done.stderr
+    if function:
+        *logged, reply = map(json.loads, done.stdout.splitlines())
+        assert (reply and reply["statusCode"]) == STATUSES.get(function), (function, reply)
+        assert not [line for line in logged if line.get("level") in ("WARNING", "ERROR")], (function, logged)
     return tuple(map(float, done.stderr.splitlines()[-1].split()))
 
 
 def functions(repeats=REPEATS):
     """The least CPU time of several runs, taken in turn, from the interpreter's start to the handler's return."""
-    with installed(runners=0) as site:
-        runs = [{name: _run(site, name) for name in (None, *SAMPLES)} for _ in range(repeats)]
-    best = {name or "a bare boto3 client": min(run[name] for run in runs) for name in runs[0]}
-    with installed(runners=2000) as site:
-        best |= {f"{name}, 2,000 runners": _run(site, name) for name in ("api", "reconcile")}
+    with tempfile.TemporaryDirectory() as root:
+        with installed(runners=0, **JOINABLE) as site:
+            code = _deployed(root, site.config)
+            _, *runs = [{name: _run(site, code, name) for name in (None, *SAMPLES)} for _ in range(1 + repeats)]
+        best = {name or "a bare boto3 client": min(run[name] for run in runs) for name in runs[0]}
+        with installed(runners=2000) as site:
+            best |= {f"{name}, 2,000 runners": _run(site, code, name) for name in ("api", "reconcile")}
     bare = min(run[None] for run in runs)[0]
     return {
         name: {"cpu_ms": round(cpu * 1000), "ratio": round(cpu / bare, 2), "mb": round(megabytes)}
