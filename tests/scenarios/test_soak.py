@@ -98,7 +98,7 @@ PLANTED = {
         lambda patch: patch.setattr(Seating, "_resume_runner", lambda *_: None),
         "did not survive a reclaim",
     ),
-    "a stale host's commit is taken": (take_stale_commits, "stale copy"),
+    "a stale host's commit is taken": (take_stale_commits, "stale copy|objects that are gone"),
     "objects are never swept": (
         lambda patch: patch.setattr(volumes, "sweep", lambda draft: None),
         "left over: .*object",

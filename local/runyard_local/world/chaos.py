@@ -212,6 +212,8 @@ class _Chaos:
         if machines := list(host.driver.machines.values()):
             victim = random.choice(machines)
             mishaps.append(lambda: self._strike([victim], victim.crash))
+        if any(machine.spec.kind == "workspace" for machine in machines):  # so that some are recovered from under it
+            mishaps += [lambda: setattr(host, "connected", False)] * 10
         if connections := list(self._site.plane.sockets.connections.values()):
             mishaps.append(random.choice(connections).end)
         if (instance := aws.instance(host.id)).market == "spot" and not instance.reclaim_at:

@@ -31,9 +31,13 @@ class Groups:
         self._draft = draft
         self._members: Counter[str | None] = Counter()
         self._stale: Counter[str | None] = Counter()
+        self._unsure: Counter[str | None] = Counter()
+        """Members whose termination was asked for, with no outcome on record."""
         for view in hosts.values():
-            if view.instance.counted if view.instance else not view.host.listed:
-                (self._stale if view.host.terminated_at else self._members)[view.host.group] += 1
+            host = view.host
+            if view.instance.counted if view.instance else not host.listed:
+                (self._stale if host.terminated_at else self._members)[host.group] += 1
+                self._unsure[host.group] += bool(host.released and host.retry_at and not host.terminated_at)
 
     def promised(self) -> dict[str, list[Group]]:
         """By provider, the hosts that are on their way but have no id yet."""
@@ -66,6 +70,8 @@ class Groups:
         for state in draft.state.groups or ():
             memory = draft.memory(ProviderMemory, state.provider)
             members = self._members[state.name]
+            if state.desired < members:  # room for one that has gone already would have the group launch another
+                members = max(state.desired, members - self._unsure[state.name], 1)
             if state.desired == members or state.name in launching:
                 if state.name in memory.mismatches:
                     draft.change(memory, mismatches={k: at for k, at in memory.mismatches.items() if k != state.name})
