@@ -27,11 +27,12 @@ class Evacuation:
         self.at_risk = False
         self.no_room = False
         """Whether a job that was saved could be resumed nowhere."""
+        self.begun = False
+        """Whether the deadline is so near that the network is for saving."""
         self.nudge = asyncio.Event()
         self._driver = driver
         self._entries = entries
         self._clock = clock
-        self._begun = False
         self._pace = Pace()
 
     def warn(self, deadline: float | None = None) -> None:
@@ -42,8 +43,7 @@ class Evacuation:
             entry.nudge.set()
 
     def uploads_ahead(self, entry: Entry) -> bool:
-        """Once saving has begun the network is for that, bar the disks of workspaces."""
-        return self.at_risk and (entry.is_workspace or not self._begun)
+        return self.at_risk and (entry.is_workspace or not self.begun)
 
     async def run(self) -> None:
         while True:
@@ -60,15 +60,19 @@ class Evacuation:
         """Returns the machines whose saves may end in time."""
         saves = {entry: await self._measure(entry) for entry in self._entries() if self._is_wanted(entry)}
         saves = {entry: save for entry, save in saves.items() if self._is_wanted(entry)}  # measuring takes time
-        under_way = [save for entry, save in saves.items() if entry.may_suspend]
+        under_way = [save for entry, save in saves.items() if entry.may_suspend and not self._has_nowhere_to_go(entry)]
         read = {entry.name: machine.bytes_read() for entry in self._entries() if (machine := entry.movable)}
-        self._pace.note(now := self._clock(), read, saving=bool(under_way))
+        self._pace.note(now := self._clock(), read, {save.name for save in under_way})
         budget = math.inf
         if self.deadline is not None:
             rate, pace = driver.save_rate(), self._pace.rate
-            self._begun |= (self.deadline - now - SLACK) * rate < 2 * sum(save.size for save in saves.values())
+            self.begun |= (self.deadline - now - SLACK) * rate < 2 * sum(save.size for save in saves.values())
             budget = (self.deadline - LAST_MARGIN - now) * (rate if pace is None else pace)
         waiting = [save for entry, save in saves.items() if not entry.may_suspend and self._is_ready(entry)]
+        # A workspace that is about to be tried again keeps its share, and a save that has stalled makes way.
+        budget -= sum(save.size for save in saves.values() if not (save.is_job or save in under_way or save in waiting))
+        if waiting and self.deadline is not None:
+            under_way = [save for save in under_way if not self._pace.has_stalled(save.name)]
         chosen = choose(under_way, waiting, budget, driver.saves_at_once())
         for entry, save in saves.items():
             if entry.may_suspend != (save in chosen):
@@ -86,9 +90,12 @@ class Evacuation:
     def _is_wanted(self, entry: Entry) -> bool:
         return bool(entry.movable) and not (entry.ending or entry.saved.parting)
 
+    def _has_nowhere_to_go(self, entry: Entry) -> bool:
+        return self.no_room and not (entry.is_workspace or entry.ordered_to_suspend)
+
     def _is_ready(self, entry: Entry) -> bool:
         pause = RETRY_AFTER if self.deadline else min(LONGEST_RETRY, RETRY_AFTER << min(entry.failed_saves, 10) >> 1)
-        due = entry.ordered_to_suspend or (self._begun and (entry.is_workspace or not self.no_room))
+        due = entry.ordered_to_suspend or (self.begun and not self._has_nowhere_to_go(entry))
         return due and self._clock() >= entry.save_failed_at + pause
 
     async def _measure(self, entry: Entry) -> Save:

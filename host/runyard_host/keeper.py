@@ -8,6 +8,7 @@ from contextlib import suppress
 from runyard_host.custody import Fenced
 from runyard_host.driver import MovableMachine, SaveFailed
 from runyard_host.entry import Entry
+from runyard_host.evacuation import Evacuation
 
 LOOK_INTERVAL = 15
 """Between looks at what a machine has written. A job that ends sooner costs nothing here."""
@@ -19,13 +20,13 @@ logger = logging.getLogger("runyard")
 
 class Keeper:
     def __init__(
-        self, entry: Entry, machine: MovableMachine, at_risk: Callable[[Entry], bool], clock: Callable[[], float]
+        self, entry: Entry, machine: MovableMachine, evacuation: Evacuation, clock: Callable[[], float]
     ) -> None:
         assert entry.saved.spec
         self._entry = entry
         self._spec = entry.saved.spec
         self._machine = machine
-        self._at_risk = at_risk
+        self._evacuation = evacuation
         self._clock = clock
         self._published_at = self._used_at = clock()
         self._interval = min(LOOK_INTERVAL, self._spec.publish_interval)
@@ -34,7 +35,7 @@ class Keeper:
 
     @property
     def due(self) -> bool:
-        entry, first_warning = self._entry, self._at_risk(self._entry) and not self._warned
+        entry, first_warning = self._entry, self._evacuation.uploads_ahead(self._entry) and not self._warned
         return entry.may_suspend or entry.shut_down or first_warning or self._clock() >= self.look_at
 
     @property
@@ -43,7 +44,7 @@ class Keeper:
 
     async def attend(self) -> None:
         entry = self._entry
-        self._warned = self._at_risk(entry)
+        self._warned = self._evacuation.uploads_ahead(entry)
         try:
             if entry.shut_down:
                 entry.shut_down = False
@@ -66,8 +67,7 @@ class Keeper:
         entry = self._entry
         self._suspending = True
         try:
-            commit = await self._machine.suspend(entry.custody.access)
-            entry.saved.parting = commit.model_copy(update={"stopped_at": self._clock()})
+            entry.saved.parting = await self._machine.suspend(entry.custody.access)
         except BaseException:
             entry.may_suspend, entry.save_failed_at = False, self._clock()
             entry.failed_saves += 1
@@ -86,7 +86,8 @@ class Keeper:
             entry.unpublished_bytes = unpublished
             await self._note_use()
         on_schedule = unpublished >= spec.publish_after and self._clock() >= self._published_at + spec.publish_interval
-        if not entry.custody.stale and (on_schedule or (unpublished and self._at_risk(entry))):
+        on_schedule &= not self._evacuation.begun
+        if not entry.custody.stale and (on_schedule or (unpublished and self._evacuation.uploads_ahead(entry))):
             await self.publish()
 
     async def _note_use(self) -> None:
@@ -97,7 +98,7 @@ class Keeper:
 
     async def publish(self) -> None:
         began = self._clock()
-        commit = await self._machine.seal(self._entry.custody.access, hurry=self._at_risk(self._entry))
+        commit = await self._machine.seal(self._entry.custody.access, hurry=self._evacuation.deadline is not None)
         await self._entry.custody.commit(commit)
         await self._machine.published(commit)
         self._published_at = began

@@ -11,6 +11,7 @@ from runyard.protocol.messages import MAX_CONSOLE, Ending, MachineReport, Notes,
 from runyard_host.custody import Fenced
 from runyard_host.driver import Driver, Machine, MovableMachine, MovingDriver, StartFailed
 from runyard_host.entry import Entry
+from runyard_host.evacuation import Evacuation
 from runyard_host.keeper import Keeper
 from runyard_host.runner_log import RunnerLog, printable
 
@@ -28,7 +29,7 @@ class Life:
     driver: Driver
     clock: Callable[[], float]
     send_notes: Callable[[str, Notes], Awaitable[object]]
-    at_risk: Callable[[Entry], bool]
+    evacuation: Evacuation
     _notes_sent: Notes = field(default_factory=Notes)
 
     async def run(self, order: Start | Resume | None) -> None:
@@ -102,7 +103,7 @@ class Life:
         following = asyncio.create_task(self._follow(machine, log))
         keeper = None
         if isinstance(machine, MovableMachine) and entry.saved.spec and entry.saved.spec.movable:
-            keeper = Keeper(entry, machine, self.at_risk, self.clock)
+            keeper = Keeper(entry, machine, self.evacuation, self.clock)
         try:
             await self._until_end(machine, following, keeper)
             if parting := entry.saved.parting:

@@ -107,7 +107,7 @@ class Supervisor:
         return entry
 
     def _live(self, entry: Entry, order: Start | Resume | None) -> None:
-        life = Life(entry, self._driver, self._clock, self._send_notes, self.evacuation.uploads_ahead)
+        life = Life(entry, self._driver, self._clock, self._send_notes, self.evacuation)
         self._tasks.create_task(life.run(order))
 
     async def _send_notes(self, name: str, notes: Notes) -> None:

@@ -1,5 +1,6 @@
 """Jobs whose host goes."""
 
+import asyncio
 from unittest.mock import AsyncMock
 
 import pytest
@@ -232,6 +233,19 @@ async def test_a_full_host_is_saved_at_its_baseline_bandwidth_although_nothing_c
 
 
 @story
+async def test_a_save_that_hangs_makes_way_for_the_next(world):
+    site = world.install(config(provider={"host_vcpus": [8]}))
+    world.workshop.save_rate = 7 * GIB / 62
+    jobs = [*await under_way(world, 900), *await under_way(world, 900)]
+    machine_of(world, jobs[0]).suspend = lambda access: asyncio.Future()
+
+    site.aws.interrupt(host_of(world, jobs[0]))
+    await world.until(lambda: all(job.result for job in jobs), within=1200)
+
+    assert [job.result for job in jobs] == ["failed", "succeeded"]
+
+
+@story
 async def test_a_long_upload_ahead_is_not_taken_for_a_stall(world):
     site = world.install(config({"runner": {"memory": "2GiB"}}))
     world.workshop.save_rate = 234e6
@@ -243,13 +257,15 @@ async def test_a_long_upload_ahead_is_not_taken_for_a_stall(world):
     await succeed(world, jobs, within=1200)
 
 
+@pytest.mark.parametrize("source", ["event", "metadata"])
 @story
-async def test_a_job_whose_provider_is_disabled_is_not_saved_but_fails_in_seconds(world):
+async def test_a_job_whose_provider_is_disabled_is_not_saved_but_fails_in_seconds(world, source):
     site = world.install(config())
+    site.hosts_read_metadata, world.workshop.save_rate = source == "metadata", 7 * GIB / 40
     [job] = await under_way(world)
     site.put(ProviderClosure(key="default", by="ann", at=world.clock()))
 
-    site.aws.interrupt(host_of(world, job))
+    site.aws.interrupt(host_of(world, job), event=source == "event")
 
     assert await world.until(lambda: job.result, within=100) == "failed"
 

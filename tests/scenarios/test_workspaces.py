@@ -1,10 +1,14 @@
 """Workspaces: placement, durability, idleness and lost hosts."""
 
+import asyncio
+
 import pytest
 
 from runyard.config import RunnerSpec
+from runyard.config.units import GIB
 from runyard.records import Seat, Volume, Workspace
 from runyard.room import Room
+from runyard_host.driver import SaveFailed
 from tests.scenarios.stories import back_to_zero, config, make_token, own_machine, running, story, succeed
 
 SERVING = {"serves": ["runners", "workspaces"]}
@@ -399,3 +403,26 @@ async def test_an_upload_is_kept_for_as_long_as_its_host_is_cut_off_from_committ
     await world.until(lambda: site.all(Volume)[0].committed_at > world.clock() - 120, within=120)
 
     assert f"workspaces/{desk.key}/{site.all(Volume)[0].head.disk.manifest}" in world.workshop.bucket.stored
+
+
+@pytest.mark.parametrize("fails_once", [False, True])
+@story
+async def test_a_workspace_is_saved_ahead_of_jobs_when_not_all_fit(world, fails_once):
+    site = install(world, {"host_vcpus": [8]})
+    world.workshop.save_rate = 7 * GIB / 40
+    await (desk := Desk(world, site)).fill()
+    jobs = world.queue("small", 900, count=3)
+    await world.until(lambda: all(job.state == "running" for job in jobs))
+    [machine] = [each for each in world.machines if each.spec.kind == "workspace"]
+    suspend = machine.suspend
+
+    async def fail_once(access):
+        machine.suspend = suspend
+        await asyncio.sleep(3)
+        raise SaveFailed("the bucket answered SlowDown")
+
+    machine.suspend = fail_once if fails_once else suspend
+    site.aws.interrupt(machine.host)
+    await world.wait(200)
+
+    assert (desk.seat.state, desk.seat.on.host != machine.host) == ("running", True)

@@ -28,6 +28,8 @@ QUESTION_DEADLINE = 1
 TIDY_DEADLINE = 10
 """For a guest to write out its cache, or to drop it. It is saved as it is if it takes longer."""
 WAKE_DEADLINE = 120
+STOPPED_DEADLINE = 240
+"""For the rest of a job's save once it is stopped. After longer, GitHub's lock would leave no time to resume it."""
 POWER_OFF_DEADLINE = 120
 """Longer than systemd waits for a service to stop."""
 WORTH_A_LAYER = 16 * MIB
@@ -95,7 +97,12 @@ class Movable(Runner):
                 self.vm.save()
                 return await self._suspend(access)
         except BaseException:
-            await self.carry_on()
+            # Even if this is cancelled too, the guest must not be left stopped.
+            waking = asyncio.create_task(self.carry_on())
+            try:
+                await asyncio.shield(waking)
+            finally:
+                await asyncio.wait([waking])
             raise
         finally:
             self._read_when_saved = None
@@ -150,7 +157,7 @@ class Movable(Runner):
         disk, record, upload = self._disk, self.vm.record, self._transfers.upload
         await disk.reconcile()
         await disk.compact(MAX_CHAIN_IN_A_HURRY)
-        async with together() as group:
+        async with asyncio.timeout(None) as patience, together() as group:
             # The network is kept busy with the disk while the guest sheds its cache, which may write some more.
             await disk.rotate(WORTH_A_LAYER)
             group.create_task(disk.upload_sealed(access))
@@ -161,6 +168,9 @@ class Movable(Runner):
             async with migration.outgoing(self.vm.monitor) as stream, together() as last:
                 state = last.create_task(upload(access, "memory", disk.meter.over(stream)))
                 await migration.stop_when_due(self.vm.monitor, int(RESEND_SHARE * self._memory_needed))
+                stopped_at = time.time()
+                if record.kind == "runner":
+                    patience.reschedule(asyncio.get_running_loop().time() + STOPPED_DEADLINE)
                 tip = last.create_task(disk.upload_tip(access))
                 output = last.create_task(upload(access, "output", _extents(self.said())))
                 opened = await self.vm.opened()
@@ -175,7 +185,7 @@ class Movable(Runner):
             output=output.result(),
         )
         memory = await self._transfers.put_manifest(access, manifest)
-        return Commit(image=self._image, disk=stored, memory=memory, needs=record.needs)
+        return Commit(image=self._image, disk=stored, memory=memory, needs=record.needs, stopped_at=stopped_at)
 
     async def _wake(self) -> None:
         record, monitor = self.vm.record, self.vm.attached_monitor()

@@ -151,6 +151,8 @@ class Watch:
             if each.group.spec.tags["runyard:provider"] == provider
             and each.off_at is None
             and each.state != "Terminated"
+            # A group may launch a replacement and withdraw it again before any description shows it.
+            and not (each.terminated_by == "scale-in" and each.in_service_at is None)
         ]
         for kind, count in (("hosts", len(on)), ("vcpus", sum(each.vcpus for each in on))):
             if count > self._limits[installation, provider, kind]:

@@ -222,11 +222,12 @@ class PlayedMachine:
 
     async def suspend(self, access: GetAccess) -> Commit:
         self._halt()
+        stopped_at = self._workshop.clock()
         try:
             commit = await self.seal(access)
             memory = await self._upload(access, self.spec.shape.memory)
             self.saved_at = self._workshop.clock()
-            return commit.model_copy(update={"memory": memory, "needs": [TRAIT]})
+            return commit.model_copy(update={"memory": memory, "needs": [TRAIT], "stopped_at": stopped_at})
         except BaseException:
             await self.carry_on()
             raise

@@ -35,5 +35,5 @@ def decode(item: Item) -> Record:
         return kind.model_validate_json(f'{{"revision":{item["revision"]["N"]},{item["data"]["S"][1:]}')
     except (LookupError, ValueError):
         raise Damaged(
-            f"the table's item {name}, in {item['pk']['S']}, cannot be read; put it back from a backup, or delete it"
+            f"the table's item {name}, in {item['pk']['S']}, cannot be read; put it back from a backup"
         ) from None
