@@ -368,3 +368,20 @@ async def test_a_lowered_limit_is_reached_without_failing_a_job(world):
     await succeed(world, jobs)
 
     await world.until(lambda: len(site.aws.instances()) == 1)
+
+
+@story
+async def test_a_termination_whose_answer_is_lost_does_not_have_the_group_launch_a_spare(world):
+    site = world.install(config(provider={"host_vcpus": [4]}), launch_raises_desired=False, describe_lag=20)
+    jobs = world.queue("small", 900)
+    await world.until(lambda: running(jobs))
+    await world.wait(60)
+    world.network.staged = lambda function, call: "fail_after" if call == "autoscaling.terminate" else None
+    site.aws.knobs.launch_delay = 5
+
+    site.aws.interrupt(host_of(world, jobs[0]))
+    await world.until(lambda: site.events("released"))
+    world.queue("small", 900, count=2)
+    await world.wait(100)
+
+    assert len(site.aws.instances(terminated=True)) == 3
