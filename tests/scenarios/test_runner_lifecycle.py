@@ -64,6 +64,22 @@ async def test_a_removal_that_was_held_up_is_dropped_once_the_runner_is_known_to
 
 
 @story
+async def test_a_runner_that_has_a_job_is_not_taken_for_undelivered_although_its_host_has_yet_to_report_it(world):
+    world.github.knobs.busy_runners_look_idle = True
+    site = world.install(config())
+    jobs = world.queue("small", 200)
+    report = site.plane.sockets.on_message
+    site.plane.sockets.on_message = lambda key, text: "runyard-small" in text or report(key, text)
+
+    await world.until(lambda: site.events("job_started"))
+    await world.wait(60)
+    site.plane.sockets.on_message = report
+
+    assert site.all(Runner)[0].removal is None
+    await succeed(world, jobs)
+
+
+@story
 async def test_a_runner_stays_while_github_cannot_be_asked(world):
     site = world.install(config({"min_runners": 1}))
     await world.until(lambda: idle(world))

@@ -225,7 +225,7 @@ class _Chaos:
         return mishaps
 
     def _strike(self, machines: list[PlayedMachine], blow: Callable[[], object]) -> None:
-        self._struck.update(machine.name for machine in machines if machine.running)
+        self._struck.update(machine.name for machine in machines if machine.alive)
         blow()
 
     def _cancel(self, job: Job) -> None:

@@ -20,7 +20,17 @@ PICK_UP_TIMEOUT = 120
 """From GitHub's word that the runner has a job until the runner says so too."""
 QUICK_QUIT = 30
 """A runner that quits so soon after connecting has failed to start."""
-_ONLY_IF_JOBLESS = ("scaled_down", "displaced", "drained", "outdated", "expired", "requested", "disconnected")
+_ONLY_IF_JOBLESS = (
+    "scaled_down",
+    "displaced",
+    "drained",
+    "outdated",
+    "expired",
+    "requested",
+    "undelivered",
+    "never_connected",
+    "disconnected",
+)
 
 
 def follow(draft: Draft, hosts: dict[str, HostView]) -> None:
@@ -129,7 +139,7 @@ def _judge(draft: Draft, runner: Runner, view: HostView) -> Runner:
         return runner
     if (binding := draft.finished.get(runner.key)) and draft.due(binding.at + EXIT_TIMEOUT):
         return remove(draft, runner, "job_completed", "GitHub says that its job has ended")
-    if runner.state == "ordered" and draft.due(runner.since + DELIVERY_TIMEOUT):
+    if runner.state == "ordered" and runner.job_at is None and draft.due(runner.since + DELIVERY_TIMEOUT):
         if view.link and runner.github_id is not None and view.link.heard_at < runner.created_at:
             view.host = draft.change(view.host, unreachable_at=view.link.serial)
         return remove(draft, runner, "undelivered", "its host never took the order")
