@@ -80,6 +80,22 @@ async def test_a_runner_that_has_a_job_is_not_taken_for_undelivered_although_its
 
 
 @story
+async def test_a_host_that_is_unheard_since_an_order_is_kept_although_github_lets_its_runner_go(world):
+    world.github.knobs.busy_runners_look_idle = True
+    site = world.install(config(provider={"isolation": "instance"}))
+    jobs = world.queue("small", 300)
+    report = site.plane.sockets.on_message
+    site.plane.sockets.on_message = lambda key, text: "runyard-small" in text or report(key, text)
+    await world.until(lambda: site.all(Runner))
+    world.github.fail("poll", 500, times=float("inf"))
+
+    await world.until(lambda: site.all(Runner)[0].deregistered)
+    world.github.clear_faults()
+
+    await succeed(world, jobs)
+
+
+@story
 async def test_a_runner_stays_while_github_cannot_be_asked(world):
     site = world.install(config({"min_runners": 1}))
     await world.until(lambda: idle(world))

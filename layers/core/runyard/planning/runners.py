@@ -18,6 +18,8 @@ EXIT_TIMEOUT = 30
 """From GitHub's word that the job has completed until the runner exits."""
 PICK_UP_TIMEOUT = 120
 """From GitHub's word that the runner has a job until the runner says so too."""
+LOCK_LIFE = 600
+"""After which GitHub has failed the job of a runner that died."""
 QUICK_QUIT = 30
 """A runner that quits so soon after connecting has failed to start."""
 _ONLY_IF_JOBLESS = (
@@ -56,13 +58,23 @@ def follow(draft: Draft, hosts: dict[str, HostView]) -> None:
             # Most jobs end so, and looking in the bucket after each would be a fifth of the control plane's cost.
             if report.stored_nothing and volume and volume.epoch == 1 and not volume.committed_at:
                 draft.forget(volume)
-        elif (runner.deregistered and view.silent) or (
-            not report and (runner.deregistered or runner.state != "ordered")
-        ):
+        elif _is_gone(draft, runner, view, report):
             _end(draft, remove(draft, runner, "ended", "its host no longer has it"))
         else:
             runner = _follow_state(draft, runner, report, view)
             view.runners.append(_judge(draft, runner, view))
+
+
+def _is_gone(draft: Draft, runner: Runner, view: HostView, report: MachineReport | None) -> bool:
+    """GitHub has been seen to let a busy runner go, so that alone does not show that it has no job."""
+    removal = runner.removal
+    if removal and removal.reason in _ONLY_IF_JOBLESS and not (removal.force or runner.key in draft.finished):
+        if view.silent and runner.job_at and not draft.due(removal.at + LOCK_LIFE):
+            return False
+        timed_out = runner.state == "ordered" and removal.at >= runner.since + DELIVERY_TIMEOUT
+        if timed_out and not view.silent and view.link and view.link.heard_at < runner.created_at:
+            return False
+    return (runner.deregistered and view.silent) or (not report and (runner.deregistered or runner.state != "ordered"))
 
 
 def _end(draft: Draft, runner: Runner) -> None:
