@@ -94,11 +94,10 @@ async def test_the_next_agent_needs_no_control_plane_until_it_evicts(cache, buil
     assert list((tmp_path / "cache").iterdir()) == []
 
 
-async def test_files_that_a_power_cut_may_have_damaged_are_fetched_again(cache, built, monkeypatch, tmp_path):
+async def test_files_that_a_power_cut_may_have_damaged_are_fetched_again(cache, built, monkeypatch):
     monkeypatch.setattr(artifacts, "_sync", lambda directory: None)
     (await cache.image(built.digest)).kernel.write_bytes(b"")
-    (tmp_path / "boot_id").write_text("the next boot")
-    monkeypatch.setattr(artifacts, "_BOOT_ID", tmp_path / "boot_id")
+    monkeypatch.setattr(artifacts, "BOOT_ID", "the next boot")
 
     assert (await cache.image(built.digest)).kernel.read_bytes() == b"kernel"
 
