@@ -12,7 +12,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 
-from runyard.protocol.cache import SERVICE, CacheUse, Report
 from runyard.rate import Rate
 from runyard_host.services import PORT
 from runyard_host.services.file_store import FILES, SIZE, services_directory
@@ -27,6 +26,7 @@ from runyard_host.services.link import (
     Question,
 )
 from runyard_host.services.reports import HeldReports
+from runyard_host.services.usage import report_of_failure
 from runyard_host.settings import Settings
 
 UID = 0x6FFF_FFFE
@@ -86,10 +86,9 @@ class ServicesProcess:
 
     def _tell_of_failure(self, cause: str) -> None:
         logger.warning("The services process is being restarted, since %s", cause)
-        body = Report(counter="0" * 8, use=CacheUse(), problems={"service": cause[:200]}).model_dump()
         for each in self.machines():
-            if each.spec.cache:
-                self._reports.add(each.name, Question(number=0, machine=each.name, service=SERVICE, body=body))
+            if report := report_of_failure(each, cause):
+                self._reports.add(each.name, report)
 
     async def _run_once(self, listener: socket.socket) -> None:
         ours, theirs = socket.socketpair()

@@ -6,12 +6,20 @@ import secrets
 from collections import Counter
 
 from runyard.protocol.cache import SERVICE, CacheUse, Problem, Report
-from runyard_host.services.link import AgentLink
+from runyard_host.services.link import AgentLink, Caller, Question
 
 GATHER_FOR = 0.1
 """Counts are gathered for this many seconds. The agent then holds them, so they outlive this process."""
 
 logger = logging.getLogger("runyard")
+
+
+def report_of_failure(machine: Caller, cause: str) -> Question | None:
+    """Returns what the agent should report for a machine when the services process has failed, if anything."""
+    if not machine.spec.cache:
+        return None
+    report = Report(counter="0" * 8, use=CacheUse(), problems={"service": cause[:200]})
+    return Question(number=0, machine=machine.name, service=SERVICE, body=report.model_dump())
 
 
 class Usage:
