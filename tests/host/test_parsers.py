@@ -14,11 +14,11 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runyard.protocol.cache import escape_key, scope_of, unescape_key
+from runyard.protocol.cache import entry_name, escape_key, scope_of, unescape_key
 from runyard.protocol.messages import MAX_DETAIL, Diagnostics, MachineReport
 from runyard.protocol.usage import Consumption
 from runyard_host.machines.runner_log import RunnerLog, printable
-from runyard_host.services.cache import entries, twirp
+from runyard_host.services.cache import twirp
 from runyard_host.services.docker_hub import NotServed, routes
 from runyard_host.storage.frames import EXTENT_BYTES, Extent
 from runyard_host.vm import readings
@@ -70,7 +70,7 @@ def test_no_key_or_version_leads_out_of_its_scope(examples):
 
     @holds(examples, keys, keys, ANY_TEXT)
     def _(key, more, version):
-        name = entries.entry_name(scope, version, key)
+        name = entry_name(scope, version, key)
         assert (scope_of(name), name.count("/")) == (scope, 6)
         assert all(each.isascii() and (each.isalnum() or each in "/._~-") for each in name)
         assert unescape_key(escape_key(key)) == key

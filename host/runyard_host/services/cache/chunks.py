@@ -4,20 +4,18 @@ A chunk ends in a CRC-32 of its name and its content, so each can be checked on 
 """
 
 import asyncio
-import contextlib
 import os
 import zlib
 from collections.abc import AsyncIterator
-from typing import BinaryIO, Literal, NamedTuple, Self
+from typing import BinaryIO
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
 
 from runyard.config.units import MIB
+from runyard.protocol.cache import CHECKSUM_BYTES
 from runyard_host.services.cache.job import Job
 
 CHUNK_BYTES = 8 * MIB
-CHECKSUM_BYTES = 4
 READ_BYTES = MIB // 2
 """A body is read in pieces of this size, because aiohttp buffers twice as much as is asked for."""
 
@@ -25,40 +23,6 @@ _PIECE = MIB
 _SENT_PIECE = MIB // 4
 """An upload holds a few copies of its piece while the bucket is slow to take it."""
 _WORTH_A_THREAD = MIB // 4
-
-
-class Chunk(NamedTuple):
-    """A chunk's name within its entry, and the size of its content."""
-
-    name: str
-    size: int
-
-
-class Manifest(BaseModel):
-    """Lists an entry's chunks in order. An entry exists once this does."""
-
-    version: Literal[1] = 1
-    saved_at: float = 0
-    etag: str = ""
-    """For a copy, this is the ETag of GitHub's blob."""
-    chunks: list[Chunk]
-
-    @property
-    def size(self) -> int:
-        return sum(chunk.size for chunk in self.chunks)
-
-    def encode(self, name: str) -> bytes:
-        text = self.model_dump_json().encode()
-        return text + zlib.crc32(name.encode() + text).to_bytes(CHECKSUM_BYTES)
-
-    @classmethod
-    def decode(cls, name: str, stored: bytes) -> Self | None:
-        """Returns None for a manifest that is damaged."""
-        text, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
-        with contextlib.suppress(ValidationError):
-            if zlib.crc32(name.encode() + text) == int.from_bytes(checksum):
-                return cls.model_validate_json(text)
-        return None
 
 
 class ChunkWriter:

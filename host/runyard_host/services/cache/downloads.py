@@ -11,10 +11,9 @@ from weakref import WeakValueDictionary
 
 from aiohttp import web
 
-from runyard.protocol.cache import Grant, data_prefix, scope_of, short_hash
+from runyard.protocol.cache import Chunk, Grant, data_prefix, scope_of, short_hash
 from runyard_host.services.bucket import BucketError
 from runyard_host.services.cache import chunks, github
-from runyard_host.services.cache.chunks import Chunk
 from runyard_host.services.cache.entries import Entry
 from runyard_host.services.cache.job import Job
 

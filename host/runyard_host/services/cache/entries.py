@@ -8,14 +8,17 @@ from functools import partial
 from runyard.protocol.cache import (
     MAX_ESCAPED_KEY,
     Grant,
+    Manifest,
+    copied_chunk,
+    copy_name,
+    entry_name,
     escape_key,
     scope_of,
-    short_hash,
     unescape_key,
     use_marker,
 )
 from runyard_host.services.bucket import BucketError, Listed
-from runyard_host.services.cache.chunks import CHUNK_BYTES, Chunk, Manifest
+from runyard_host.services.cache.chunks import CHUNK_BYTES
 from runyard_host.services.cache.github import GitHubBlob, blob_path
 from runyard_host.services.cache.job import Job
 
@@ -39,14 +42,6 @@ class Entry:
 
 def can_store(*keys: str) -> bool:
     return all(0 < len(key) <= 512 and len(escape_key(key)) <= MAX_ESCAPED_KEY for key in keys)
-
-
-def entry_name(scope: str, version: str, key: str) -> str:
-    return f"{scope}entries/{short_hash(version)}/{escape_key(key)}"
-
-
-def copy_name(scope: str, url: str, key: str) -> str:
-    return f"{scope}copies/{short_hash(blob_path(url))}/{escape_key(key)}"
 
 
 async def exists(job: Job, name: str) -> bool:
@@ -95,7 +90,7 @@ async def find_copy(job: Job, grant: Grant, key: str, url: str) -> Entry | None:
     async def stored() -> list[Entry | None]:
         try:
             scopes = grant.reads if job.bucket_works else []
-            return await asyncio.gather(*(load(job, copy_name(scope, url, key)) for scope in scopes))
+            return await asyncio.gather(*(load(job, copy_name(scope, blob_path(url), key)) for scope in scopes))
         except BucketError as error:
             job.bucket_failed(error)
             return []
@@ -106,7 +101,7 @@ async def find_copy(job: Job, grant: Grant, key: str, url: str) -> Entry | None:
     for copy in filter(None, copies):
         if (copy.manifest.etag, copy.manifest.size) == (blob.etag, blob.size):
             return _used(job, Entry(copy.name, copy.manifest, blob))
-    entry = empty_copy(copy_name(grant.writes or grant.reads[0], url, key), blob)
+    entry = empty_copy(copy_name(grant.writes or grant.reads[0], blob_path(url), key), blob)
     if scope_of(entry.name) == grant.writes:
         job.in_background(publish(job, entry.name, entry.manifest.model_copy(update={"saved_at": time.time()})))
     return entry
@@ -114,8 +109,8 @@ async def find_copy(job: Job, grant: Grant, key: str, url: str) -> Entry | None:
 
 def empty_copy(name: str, blob: GitHubBlob) -> Entry:
     """Lays a blob out in chunks in the way that every host does, so that hosts can fill in each other's copy."""
-    label = short_hash(f"{blob.etag} {blob.size}")
-    chunks = [Chunk(f"{label}-{at}", min(CHUNK_BYTES, blob.size - at)) for at in range(0, blob.size, CHUNK_BYTES)]
+    offsets = range(0, blob.size, CHUNK_BYTES)
+    chunks = [copied_chunk(blob.etag, blob.size, at, min(CHUNK_BYTES, blob.size - at)) for at in offsets]
     return Entry(name, Manifest(etag=blob.etag, chunks=chunks), blob)
 
 

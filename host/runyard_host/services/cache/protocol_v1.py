@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 from yarl import URL
 
-from runyard.protocol.cache import Grant, scope_of
+from runyard.protocol.cache import Grant, reservations_prefix, scope_of
 from runyard_host.services.bucket import BucketError
 from runyard_host.services.cache.session import FIRST_UPLOAD_ID, AlreadyExists, Session
 from runyard_host.services.cache.twirp import json_object
@@ -77,7 +77,8 @@ async def _reserve(session: Session, grant: Grant, message: dict[str, Any]) -> w
 
 
 def _reservation(grant: Grant, number: str) -> str:
-    return f"{grant.writes}data/reserved/{number}"
+    assert grant.writes
+    return reservations_prefix(grant.writes) + number
 
 
 async def _reserved(session: Session, grant: Grant, number: str) -> Upload:

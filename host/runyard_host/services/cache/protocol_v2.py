@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 from yarl import URL
 
-from runyard.protocol.cache import Grant
+from runyard.protocol.cache import Grant, entry_name
 from runyard_host.services.bucket import BucketError
 from runyard_host.services.cache import entries, twirp
 from runyard_host.services.cache.session import AlreadyExists, Session
@@ -73,7 +73,7 @@ class _Call:
         """The entry has existed since its last PUT. This call names no upload, so it can only confirm that."""
         if self._job.mode == "shared" or not (grant.writes and entries.can_store(key)):
             return await self.forward()
-        name = entries.entry_name(grant.writes, version, key)
+        name = entry_name(grant.writes, version, key)
         saved = self._session.saved.pop(name, None)
         if saved is None:
             response, finalized = await self._ask_github()

@@ -4,11 +4,11 @@ import secrets
 from collections import OrderedDict
 from typing import Any, TypeVar
 
-from runyard.protocol.cache import Grant
+from runyard.protocol.cache import Grant, copy_name, entry_name
 from runyard_host.services.bucket import BucketError
 from runyard_host.services.cache import entries
 from runyard_host.services.cache.entries import Entry
-from runyard_host.services.cache.github import GitHubBlob
+from runyard_host.services.cache.github import GitHubBlob, blob_path
 from runyard_host.services.cache.job import Job
 from runyard_host.services.cache.uploads import Upload
 
@@ -60,7 +60,7 @@ class Session:
         """Begins an entry that stays in the bucket. Raises `AlreadyExists`."""
         if not (grant.writes and self._keeps_entries(key)) or self.job.received >= grant.max_bytes:
             return None
-        name = entries.entry_name(grant.writes, version, key)
+        name = entry_name(grant.writes, version, key)
         try:
             if await entries.exists(self.job, name):
                 raise AlreadyExists
@@ -71,7 +71,7 @@ class Session:
 
     def begin_copy(self, grant: Grant, key: str, url: str) -> Upload | None:
         if grant.writes and entries.can_store(key):
-            return self.upload(grant, entries.copy_name(grant.writes, url, key), _new_id(), is_copy=True)
+            return self.upload(grant, copy_name(grant.writes, blob_path(url), key), _new_id(), is_copy=True)
         return None
 
     def upload(self, grant: Grant, name: str, number: str, *, is_copy: bool) -> Upload:

@@ -11,10 +11,10 @@ from typing import BinaryIO
 
 import aiohttp
 
-from runyard.protocol.cache import Grant, data_prefix
+from runyard.protocol.cache import Chunk, Grant, Manifest, UploadedChunk, data_prefix
 from runyard_host.services.bucket import BucketError
 from runyard_host.services.cache import chunks, entries
-from runyard_host.services.cache.chunks import CHUNK_BYTES, Chunk, ChunkWriter, Manifest
+from runyard_host.services.cache.chunks import CHUNK_BYTES, ChunkWriter
 from runyard_host.services.cache.job import Job
 
 MAX_BLOCKS = 50_000
@@ -44,7 +44,7 @@ class Upload:
     _sending: set[asyncio.Task[None]] = field(default_factory=set)
 
     async def receive(self, block: str, content: aiohttp.StreamReader, size: int) -> AsyncIterator[bytes]:
-        """Stores a block, and yields its pieces. A chunk's name says where it belongs, for a host that takes over."""
+        """Stores a block, and yields its pieces."""
         job, attempt, count = self.job, secrets.token_hex(4), -(-size // CHUNK_BYTES) or 1
         self.blocks.pop(block, None)
         job.received += max(size, LEAST_CHARGE)
@@ -54,7 +54,7 @@ class Upload:
         stored = []
         for index in range(count):
             left = min(CHUNK_BYTES, size - index * CHUNK_BYTES)
-            stored.append(chunk := Chunk(f"{self.id}-{block}-{attempt}-{count}-{index}-{left}", left))
+            stored.append(chunk := UploadedChunk(self.id, block, attempt, count, index, left).chunk)
             async with contextlib.aclosing(self._receive_chunk(chunk, content)) as pieces:
                 async for piece in pieces:
                     if piece is not None:
@@ -149,9 +149,8 @@ class Upload:
         prefix = data_prefix(self.name)
         attempts: dict[tuple[str, str, int], dict[int, Chunk]] = defaultdict(dict)
         for each in sorted(await self.job.bucket.starting_with(f"{prefix}{self.id}-"), key=lambda each: each.modified):
-            name = each.name.removeprefix(prefix)
-            _, block, attempt, count, index, size = name.split("-")
-            attempts[block, attempt, int(count)][int(index)] = Chunk(name, int(size))
+            parsed = UploadedChunk.parse(each.name.removeprefix(prefix))
+            attempts[parsed.block, parsed.attempt, parsed.count][parsed.index] = parsed.chunk
         return {
             block: [found[index] for index in range(count)]
             for (block, _, count), found in attempts.items()

@@ -23,6 +23,7 @@ from runyard.protocol.cache import (
     Grant,
     Problem,
     Report,
+    is_manifest,
     scope_of,
     short_hash,
 )
@@ -188,5 +189,4 @@ class CacheAccess:
 
 
 def _is_manifest_in(name: str, scopes: list[str]) -> bool:
-    scope = scope_of(name)
-    return scope in scopes and name.removeprefix(scope).startswith(("entries/", "copies/"))
+    return scope_of(name) in scopes and is_manifest(name)

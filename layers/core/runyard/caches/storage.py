@@ -8,10 +8,19 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from botocore.exceptions import ClientError
-from pydantic import BaseModel, ValidationError
 
 from runyard.aws.bucket import ACCESS_LIFETIME, S3Bucket
-from runyard.protocol.cache import Grant, data_prefix, scope_of, use_marker
+from runyard.protocol.cache import (
+    Grant,
+    Manifest,
+    are_of_several_uploads,
+    data_prefix,
+    is_manifest,
+    reservations_prefix,
+    scope_of,
+    use_marker,
+    use_markers_prefix,
+)
 from runyard.protocol.storage import Access
 
 if TYPE_CHECKING:
@@ -20,13 +29,6 @@ if TYPE_CHECKING:
 
 MAX_MANIFEST_BYTES = 8 << 20
 """This is enough for the most blocks that an entry may have."""
-_CHECKSUM_BYTES = 4
-
-
-class _Manifest(BaseModel):
-    """The part of an entry's manifest that a sweep needs, which is each chunk's name and size."""
-
-    chunks: list[tuple[str, int]]
 
 
 @dataclass
@@ -43,18 +45,13 @@ class StoredEntry:
 
     @property
     def was_uploaded_twice(self) -> bool:
-        """Whether it has chunks of several uploads, or of several attempts at one block.
-
-        An upload's chunks have names that begin `UPLOAD-BLOCK-ATTEMPT`, and those of a copy are `LABEL-OFFSET`.
-        """
-        names = [tuple(name.rpartition("/")[2].split("-")[:3]) for name in self.chunks]
-        return len({each[0] for each in names}) > 1 or len(set(names)) > len({each[:2] for each in names})
+        return are_of_several_uploads(name.rpartition("/")[2] for name in self.chunks)
 
 
 def session_policy(bucket_arn: str, grant: Grant) -> dict[str, Any]:
     """Returns a policy that reads and lists only the grant's scopes, and writes only to the one that it may."""
     readable = [f"{scope}*" for scope in grant.reads]
-    writable = [f"{grant.repository}used/*", *([f"{grant.writes}*"] if grant.writes else [])]
+    writable = [f"{use_markers_prefix(grant.repository)}*", *([f"{grant.writes}*"] if grant.writes else [])]
     statements: list[dict[str, Any]] = [
         {"Action": ["s3:GetObject"], "Resource": [f"{bucket_arn}/{each}" for each in readable]},
         {"Action": ["s3:PutObject"], "Resource": [f"{bucket_arn}/{each}" for each in writable]},
@@ -83,14 +80,15 @@ class CacheStorage:
         for page in self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=repository):
             for each in page.get("Contents", []):
                 name, at = each["Key"], each["LastModified"].timestamp()
-                if name.startswith(f"{repository}used/"):
+                if name.startswith(use_markers_prefix(repository)):
                     markers[name] = at
                     continue
-                if name.removeprefix(scope_of(name)).startswith(("entries/", "copies/")):
+                if is_manifest(name):
                     entry = by_data[data_prefix(name)]
                     entry.manifest, entry.saved_at = name, at
                 else:
-                    entry = by_data[name if "/data/reserved/" in name else name.rpartition("/")[0] + "/"]
+                    is_reservation = name.startswith(reservations_prefix(scope_of(name)))
+                    entry = by_data[name if is_reservation else name.rpartition("/")[0] + "/"]
                     entry.others.append(name)
                     entry.chunks[name] = at, each["Size"]
                 entry.size, entry.used_at = entry.size + each["Size"], max(entry.used_at, at)
@@ -119,10 +117,10 @@ class CacheStorage:
         """Returns None if the manifest has gone or is damaged."""
         try:
             stored = self._s3.get_object(Bucket=self._bucket, Key=manifest)["Body"].read(MAX_MANIFEST_BYTES)
-            chunks = _Manifest.model_validate_json(stored[:-_CHECKSUM_BYTES]).chunks
-        except (ClientError, ValidationError):
+        except ClientError:
             return None
-        return {data_prefix(manifest) + name for name, _ in chunks}
+        decoded = Manifest.decode(manifest, stored)
+        return {data_prefix(manifest) + chunk.name for chunk in decoded.chunks} if decoded else None
 
     async def remove(self, entries: list[StoredEntry]) -> None:
         """Removes the manifests first, so that no job finds an entry that has lost its chunks."""

@@ -5,14 +5,19 @@ Everything of one repository is under `caches/1/REPOSITORY/`, where 1 is the ver
     SCOPE/entries/VERSION/KEY      The manifest of an entry that only Runyard has.
     SCOPE/copies/BLOB/KEY          The manifest of a copy of a blob that GitHub has.
     SCOPE/data/ENTRY/CHUNK         The chunks of either, where ENTRY is a hash of the manifest's name.
+    SCOPE/data/reserved/ID         The name of the entry that an upload with protocol v1 will become.
     used/ENTRY                     An empty object, whose time says when the entry was last restored.
 """
 
+import contextlib
 import hashlib
-from typing import Annotated, Literal, Self
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import quote, unquote
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from runyard.protocol.base import Message
 from runyard.protocol.storage import Access
@@ -26,6 +31,8 @@ MAX_SCOPES = 4
 """A token names its own ref, a pull request's base and the default branch. More would not fit a session policy."""
 MAX_ESCAPED_KEY = 850
 """S3 allows 1,024 bytes for an object's whole name."""
+CHECKSUM_BYTES = 4
+"""A manifest or a chunk ends in a CRC-32 of its name and its content."""
 
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -107,6 +114,75 @@ class Report(Message):
     """These manifests should be removed, so that their keys can be saved again."""
 
 
+class Chunk(NamedTuple):
+    """A chunk's name within its entry, and the size of its content."""
+
+    name: str
+    size: int
+
+
+class Manifest(BaseModel):
+    """Lists an entry's chunks in order. An entry exists once this does."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    version: Literal[1] = 1
+    saved_at: float = 0
+    etag: str = ""
+    """For a copy, this is the ETag of GitHub's blob."""
+    chunks: list[Chunk]
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+    def encode(self, name: str) -> bytes:
+        text = self.model_dump_json().encode()
+        return text + zlib.crc32(name.encode() + text).to_bytes(CHECKSUM_BYTES)
+
+    @classmethod
+    def decode(cls, name: str, stored: bytes) -> Self | None:
+        """Returns None for a manifest that is damaged, or of another version."""
+        text, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
+        with contextlib.suppress(ValidationError):
+            if zlib.crc32(name.encode() + text) == int.from_bytes(checksum):
+                return cls.model_validate_json(text)
+        return None
+
+
+@dataclass(frozen=True)
+class UploadedChunk:
+    """What the name of an uploaded chunk says, so that a host that takes over an upload knows where it belongs."""
+
+    upload: str
+    block: str
+    attempt: str
+    count: int
+    """The block has this many chunks."""
+    index: int
+    size: int
+
+    @property
+    def chunk(self) -> Chunk:
+        return Chunk(f"{self.upload}-{self.block}-{self.attempt}-{self.count}-{self.index}-{self.size}", self.size)
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        upload, block, attempt, count, index, size = name.split("-")
+        return cls(upload, block, attempt, int(count), int(index), int(size))
+
+
+def copied_chunk(etag: str, blob_size: int, at: int, size: int) -> Chunk:
+    """Returns the chunk that holds that part of GitHub's blob. Every host gives it the same name."""
+    return Chunk(f"{short_hash(f'{etag} {blob_size}')}-{at}", size)
+
+
+def are_of_several_uploads(chunk_names: Iterable[str]) -> bool:
+    """Whether one entry's chunks come from several uploads or blobs, or from several attempts at one block."""
+    names = {tuple(name.split("-")[:3]) for name in chunk_names}
+    return len({each[0] for each in names}) > 1 or len(names) > len({each[:2] for each in names})
+
+
 def results_url_of(site: str) -> str:
     """Returns the address that GitHub gives jobs for protocol v2 and for artifacts."""
     host = site.partition("://")[2]
@@ -138,9 +214,29 @@ def scope_of(name: str) -> str:
     return "/".join(name.split("/")[:4]) + "/"
 
 
+def entry_name(scope: str, version: str, key: str) -> str:
+    return f"{scope}entries/{short_hash(version)}/{escape_key(key)}"
+
+
+def copy_name(scope: str, blob_path: str, key: str) -> str:
+    return f"{scope}copies/{short_hash(blob_path)}/{escape_key(key)}"
+
+
+def is_manifest(name: str) -> bool:
+    return name.removeprefix(scope_of(name)).startswith(("entries/", "copies/"))
+
+
+def reservations_prefix(scope: str) -> str:
+    return f"{scope}data/reserved/"
+
+
 def data_prefix(manifest: str) -> str:
     return f"{scope_of(manifest)}data/{short_hash(manifest)}/"
 
 
+def use_markers_prefix(repository: str) -> str:
+    return f"{repository}used/"
+
+
 def use_marker(manifest: str) -> str:
-    return f"{repository_of(manifest)}used/{short_hash(manifest)}"
+    return use_markers_prefix(repository_of(manifest)) + short_hash(manifest)

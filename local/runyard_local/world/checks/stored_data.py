@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from runyard.protocol.cache import data_prefix, use_marker
+from runyard.protocol.cache import CHECKSUM_BYTES, Manifest, data_prefix, use_marker
 from runyard.records import KeptDisk
-from runyard_host.services.cache.chunks import CHECKSUM_BYTES, Manifest
 from runyard_local.world.host.machines import FakeMachine
 from runyard_local.world.scopes import CACHES
 from runyard_local.world.storage import FakeBucket
