@@ -10,13 +10,16 @@ from hypothesis import given
 from pydantic import ValidationError
 
 from runyard.images.aws import BuildStore
-from runyard.images.manifest import MANIFEST, MAX_CHUNK, BuildManifest, Receipt, digest_of, receipt_key
+from runyard.images.manifest import MANIFEST, MAX_CHUNK, BootOrder, BuildManifest, Receipt, digest_of, receipt_key
+from runyard.protocol.traffic import Traffic
 from runyard_host.control.identity import Identity
 from runyard_host.driver import StartFailed
 from runyard_host.files import FORMAT, Folder, NewerFileFormat
 from runyard_host.images.packing import BuildOutput
 from runyard_host.instance import InstanceDriver
 from runyard_host.machines.state import SavedMachine
+from runyard_host.machines.traffic import HostMeter
+from runyard_host.services.docker_hub.sharing import Claim
 from runyard_host.settings import Settings
 from runyard_host.vm.artifacts import ArtifactError, Artifacts
 from runyard_host.vm.blocks.store import BlockStore
@@ -49,14 +52,16 @@ def test_the_current_format_has_a_sample():
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        (SavedMachine, "agent/desk.machine"),
-        (VmRecord, "guests/desk.json"),
-        (BuildManifest, "image/manifest.json"),
-        (Receipt, "image/receipt.json"),
+        (SavedMachine, "format-1/agent/desk.machine"),
+        (VmRecord, "format-1/guests/desk.json"),
+        (BuildManifest, "format-1/image/manifest.json"),
+        (Receipt, "format-1/image/receipt.json"),
+        (BootOrder, "boot-order-1/boot-order.json"),
+        (Claim, "docker-hub-1/claim.json"),
     ],
 )
 def test_a_stored_file_opens_whole(kind, name):
-    stored = (FIRST / name).read_bytes()
+    stored = (SAMPLES / name).read_bytes()
 
     assert holds(kind.model_validate_json(stored).model_dump(mode="json"), json.loads(stored))
 
@@ -69,6 +74,17 @@ async def test_a_successor_is_the_same_host_has_joined_and_takes_no_second_job(s
     assert identity.host == "m-b810ba18645071a0"
     with pytest.raises(StartFailed, match="has had its job"):
         await InstanceDriver(settings).start("second", None, "")
+
+
+def test_a_successor_knows_the_traffic_of_former_guests(tmp_path):
+    files = Folder(shutil.copytree(SAMPLES / "traffic-1", tmp_path / "agent"))
+
+    assert HostMeter(files, lambda: Traffic(101, 2002)).own_traffic([]) == Traffic(1, 2)
+
+
+def test_a_later_boot_order_is_refused():
+    with pytest.raises(ValidationError, match="version"):
+        BootOrder.model_validate_json(later(SAMPLES / "boot-order-1/boot-order.json"))
 
 
 def test_a_later_agents_folder_is_refused_and_left_as_it_is(settings):

@@ -1,6 +1,7 @@
 """A template passes from the host that booted it to later hosts, through the bucket."""
 
 import asyncio
+import hashlib
 import os
 import random
 
@@ -8,6 +9,7 @@ import pytest
 
 from runyard.config.units import GIB, MIB
 from runyard.protocol.messages import MachineSpec
+from runyard.protocol.storage import StoredImage
 from runyard.protocol.templates import TemplateAnswer
 from runyard_host.storage import objects
 from runyard_host.storage.frames import Extent
@@ -17,6 +19,7 @@ from runyard_host.vm.driver import VmDriver
 from runyard_host.vm.snapshots import sharing, templates
 from runyard_host.vm.snapshots.sharing import TemplateSharing
 from tests.host.storage.bucket import open_bucket
+from tests.host.storage.test_formats import SAMPLES
 from tests.host.vm.conftest import SCRIPT_FROM_JIT_CONFIG
 
 KEY = "0" * 64
@@ -88,6 +91,35 @@ async def test_a_later_host_gets_the_same_template_on_top_of_its_own_image(plane
     assert state.stat().st_blocks * 512 < 4 * MIB
     assert list(qcow2.extents(disk, GIB)) == WRITTEN
     assert b"own-image" in disk.read_bytes()
+
+
+def store_sample(plane):
+    folder = SAMPLES / "template-1"
+    stored = plane.stored[KEY] = StoredImage.model_validate_json((folder / "stored.json").read_bytes())
+    for name in stored.names:
+        plane.bucket.write(name, (folder / name).read_bytes())
+    return stored
+
+
+async def test_a_template_of_the_first_format_opens_whole(plane, tmp_path):
+    store_sample(plane)
+
+    found, state, disk = await fetch(plane, tmp_path)
+
+    assert found and state.read_bytes() == b"QEVM\0\0\0\3".ljust(4 * MIB, b"\0") + b"devices"
+    assert list(qcow2.extents(disk, GIB)) == WRITTEN
+
+
+async def test_a_template_of_a_later_format_is_not_used(plane, tmp_path, caplog):
+    stored = store_sample(plane)
+    later = plane.bucket.read(stored.manifest).replace(b'"format":1', b'"format":2')
+    plane.bucket.write(stored.manifest, later)
+    plane.stored[KEY] = stored.model_copy(update={"sha256": hashlib.sha256(later).hexdigest()})
+
+    found, *files = await fetch(plane, tmp_path)
+
+    assert not found and not any(file.exists() for file in files)
+    assert "saved in format 2" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["manifest", "state", "layer"])
