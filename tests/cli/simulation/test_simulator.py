@@ -231,7 +231,7 @@ MISSED = pytest.mark.xfail(strict=True, raises=AssertionError, reason="docs/inte
         ("tilelang-ascend", {}, "queued_to_ended", 1.05),
         ("iree", {}, "wait_p50_s", 1 / 3),
         ("iree", {}, "wait_mean_s", 3 / 4),
-        pytest.param("iree", {"busy": 1, "memory_used": 1}, "cost_usd", 1.35, marks=MISSED),
+        ("iree", {"busy": 1, "memory_used": 1}, "cost_usd", 1.35),
         ("iree", {"busy": 1, "memory_used": 1}, "run_mean_s", 1.02),
     ],
 )

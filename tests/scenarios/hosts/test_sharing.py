@@ -3,6 +3,7 @@
 import pytest
 
 from runyard.planning.scheduling.relieve import BUY_AFTER, MOVE_AFTER
+from runyard.planning.scheduling.turnover import LONGEST_WAIT
 from runyard.protocol.usage import Pressure
 from runyard.records import Host, Runner
 from runyard_local.world.host.machines import Appetite
@@ -87,6 +88,41 @@ async def test_a_runner_of_4_gib_a_vcpu_gets_a_host_of_its_own_size_unless_it_is
     await start(world, 1)
 
     assert sizes(site) == [vcpus]
+
+
+async def with_short_jobs(world, uses, provider):
+    site = world.install(config({"max_runners": 20}, provider={"host_vcpus": [4]} | provider))
+    world.environment.appetite = lambda machine: uses
+    world.step = 5
+    await succeed(world, world.queue("small", 200, count=4))
+    await back_to_zero(world)
+    return site
+
+
+@pytest.mark.parametrize(
+    ("uses", "provider", "waiting"),
+    [(Appetite(), {}, 2), (Appetite(cpu=0.1, memory=1), {}, 0), (Appetite(), {"host_idle_minutes": 0}, 0)],
+    ids=["busy", "light", "host_idle_minutes"],
+)
+@story
+async def test_the_last_jobs_of_a_busy_burst_get_hosts_only_if_no_other_ends_soon(world, uses, provider, waiting):
+    await with_short_jobs(world, uses, provider)
+
+    jobs = world.queue("small", 1200, count=12)
+    await world.wait(LONGEST_WAIT - 10)
+    assert sum(job.state != "running" for job in jobs) == waiting
+
+    await world.until(lambda: running(jobs), 90)
+
+
+@story
+async def test_the_last_jobs_of_a_busy_burst_take_the_room_of_those_that_end(world):
+    site = await with_short_jobs(world, Appetite(), {})
+    launched = len(site.aws.model.instances)
+
+    await succeed(world, world.queue("small", 20, count=12))
+
+    assert len(site.aws.model.instances) - launched == 5
 
 
 @story

@@ -109,7 +109,7 @@ class Provider(Section):
     """With `true`, the provider buys spot instances."""
     on_demand_fallback: bool = True
     """With `true`, the provider buys on-demand instances while there is no spot capacity."""
-    max_hosts: int = Field(default=50, ge=1, le=5000)
+    max_hosts: int = Field(default=200, ge=1, le=5000)
     """The provider has at most this many hosts at once, across all sizes and markets."""
     max_vcpus: int | None = Field(default=None, ge=1, le=1_000_000)
     """The provider's hosts have at most this many vCPUs at once.

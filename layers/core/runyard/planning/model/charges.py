@@ -21,7 +21,7 @@ DISK_GROWTH = 1.25
 """A job's disk counts this many standard deviations above the mean, or at its present use, and then times this."""
 BOOT_SECONDS = 45
 """A job that needs a new host is taken to wait this long for it."""
-NOTICEABLE_LOSS = 0.01
+NOTICEABLE_LOSS = 0.015
 TOLERATED_LOSS = 0.08
 FULL_SIZE_AT_LOSS = 0.2
 """As the share of time that a set's jobs lose rises from the first figure to this, their charge rises to full size."""

@@ -131,7 +131,7 @@ class RunnerScheduler:
                 pool.closed
                 or template.missing
                 or self._backing_off(counts, template)
-                or pool.claim(template, remaining, for_job=for_jobs)
+                or pool.claim(template, remaining, jobs=min(counts.desired, counts.jobs) if for_jobs else 0)
             )
             if isinstance(found, HostView) or found.cause == "host_booting":
                 return template, found

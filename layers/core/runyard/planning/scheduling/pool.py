@@ -12,7 +12,8 @@ from runyard.planning.model.draft import Draft
 from runyard.planning.model.host_view import HostView
 from runyard.planning.model.room import NO_ROOM, Charge, Room, total
 from runyard.planning.model.runner_templates import RunnerTemplate
-from runyard.records import ProviderClosure, Runner
+from runyard.planning.scheduling import turnover
+from runyard.records import ProviderClosure, ProviderStatus, Runner
 from runyard.records.statuses import WaitReason
 
 STOP_TIMEOUT = 30
@@ -115,11 +116,12 @@ class Pool:
             return True
         return False
 
-    def claim(self, template: RunnerTemplate, remaining: int, *, for_job: bool) -> HostView | WaitReason:
+    def claim(self, template: RunnerTemplate, remaining: int, *, jobs: int = 0) -> HostView | WaitReason:
         """Takes room for a runner. Gives the host where it can start now, or else what it waits for.
 
         Room was found, though not yet, if the cause is `host_booting`. `remaining` counts this runner and those like
-        it that follow. A runner for a queued job is packed more tightly if that saves it most of a boot.
+        it that follow. If the runner is for a queued job, `jobs` is the number that its set has, queued or running.
+        Such a runner is packed more tightly if that saves it most of a boot, and may wait for another job to end.
         """
         if self.at_max_runners:
             return self.runner_limit
@@ -127,12 +129,25 @@ class Pool:
         slot = self._find(charge, at_once=True)
         coming = None if slot else self._find(charge, at_once=False)
         # Hosts that were launched together join seconds apart, and the first must not get the others' work.
-        if for_job and charge.is_measured and not (slot or self._is_imminent(coming)):
+        if jobs and charge.is_measured and not (slot or self._is_imminent(coming)):
             slot = self._find(charge, at_once=True, tightly=True)
         if slot and slot.view:
             self.take(slot, charge)
             return slot.view
-        return self._claim_coming_room(coming, charge, remaining)
+        to_buy = remaining - (0 if coming else self._jobs_to_wait(charge, jobs))
+        if to_buy > 0:
+            return self._claim_coming_room(coming, charge, to_buy)
+        self.waiting = True
+        self.runners += 1
+        return _room_to_come(self.provider.name, "has a job that should soon end")
+
+    def _jobs_to_wait(self, charge: Charge, jobs: int) -> int:
+        """Returns how many jobs are left to wait for others to end, although hosts could be bought for them."""
+        draft, count = self._draft, self.provider.learns and turnover.jobs_to_wait(charge, jobs)
+        if not (count and isinstance(self.buyer.choose(charge, count), Group)):
+            return 0
+        since = draft.get_or_default(ProviderStatus, self.provider.name).waiting_since or draft.now
+        return 0 if draft.due(since + turnover.LONGEST_WAIT) else count
 
     def _is_imminent(self, coming: Slot | None) -> bool:
         """Returns whether the slot's room can be expected within seconds."""
@@ -191,7 +206,7 @@ class Pool:
                 return group
             self.slots.append(slot := Slot(None, NO_ROOM, self.buyer.room_of(group)))
         self.take(slot, charge, is_new=is_new)
-        return _room_to_come(self.provider.name, booting=not (slot.view and slot.view.ready))
+        return _room_to_come(self.provider.name, "is clearing room" if slot.view and slot.view.ready else "is booting")
 
     def take(self, slot: Slot, charge: Charge, *, is_new: bool = True) -> None:
         """Takes room from the slot. Only a new runner counts towards `max_runners`."""
@@ -247,8 +262,7 @@ class Pool:
 
 
 @cache
-def _room_to_come(provider: str, *, booting: bool) -> WaitReason:
-    what = "is booting" if booting else "is clearing room"
+def _room_to_come(provider: str, what: str) -> WaitReason:
     return WaitReason(cause="host_booting", detail=f"a host of provider {provider} {what}")
 
 
