@@ -10,7 +10,7 @@ from runyard.config.units import MIB
 from runyard.protocol.cache import short_hash
 from runyard_host.services.bucket import BucketError
 from runyard_host.services.cache import downloads
-from runyard_host.services.cache.session import Session, remember
+from runyard_host.services.cache.session import Session
 from runyard_host.services.cache.uploads import MAX_BLOCKS, Upload, as_listed
 
 MAX_PUT_BYTES = 5000 * MIB
@@ -79,7 +79,7 @@ async def _put(request: web.Request, session: Session, upload: Upload, github_ur
         for block in blocks:
             upload.blocks.pop(block, None)
     elif kind != "block" and not github_url:
-        remember(session.saved, upload.name, await upload.commit(as_listed(blocks)))
+        session.saved.remember(upload.name, await upload.commit(as_listed(blocks)))
     elif kind != "block" and (etag := response.headers.get("ETag")):
         await upload.commit(as_listed(blocks), etag)
     return response
@@ -106,5 +106,5 @@ async def _append(
         async for _ in upload.receive(block, request.content, size):
             pass
     if kind == "seal":
-        remember(session.saved, upload.name, await upload.commit(as_listed(upload.appended or [])))
+        session.saved.remember(upload.name, await upload.commit(as_listed(upload.appended or [])))
     return None

@@ -1,6 +1,5 @@
 """Adds the cache to the host's services."""
 
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -9,12 +8,13 @@ from aiohttp.typedefs import Handler
 from runyard_host.services.cache import blobs, protocol_v1, protocol_v2
 from runyard_host.services.cache.github import TENANT
 from runyard_host.services.cache.job import Job
-from runyard_host.services.cache.session import BLOB_PATH, Session, remember
+from runyard_host.services.cache.session import BLOB_PATH, REMEMBERED, Session
+from runyard_host.services.recent import Recent
 from runyard_host.services.server import CALLER, Context
 
 
 def add_routes(app: web.Application, context: Context) -> None:
-    sessions: OrderedDict[str, Session] = OrderedDict()
+    sessions = Recent[str, Session](REMEMBERED)
 
     def for_job(answer: Callable[[web.Request, Session], Awaitable[web.StreamResponse]]) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -22,7 +22,7 @@ def add_routes(app: web.Application, context: Context) -> None:
             if not caller.spec.cache:
                 raise web.HTTPForbidden(text="This machine uses GitHub's cache.")
             session = sessions.get(caller.name) or Session(Job(caller.name, caller.spec.cache, context))
-            return await answer(request, remember(sessions, caller.name, session))
+            return await answer(request, sessions.remember(caller.name, session))
 
         return handle
 

@@ -1,8 +1,7 @@
 """Decides who serves each of a job's restores and saves, whichever protocol it speaks."""
 
 import secrets
-from collections import OrderedDict
-from typing import Any, TypeVar
+from typing import Any
 
 from runyard.protocol.cache import Grant, copy_name, entry_name
 from runyard_host.services.bucket import BucketError
@@ -11,6 +10,7 @@ from runyard_host.services.cache.entries import Entry
 from runyard_host.services.cache.github import GitHubBlob, blob_path
 from runyard_host.services.cache.job import Job
 from runyard_host.services.cache.uploads import Upload
+from runyard_host.services.recent import Recent
 
 BLOB_PATH = "/cache/blobs/entry"
 """Azure's clients expect an account, a container and a blob."""
@@ -20,19 +20,9 @@ REMEMBERED = 256
 FIRST_UPLOAD_ID = 2**52
 """Ids from here on are not GitHub's, and JavaScript's numbers still hold them."""
 
-V = TypeVar("V")
-
 
 class AlreadyExists(Exception):
     """The scope has an entry with that key and version."""
-
-
-def remember(recent: OrderedDict[str, V], key: str, value: V) -> V:
-    recent[key] = value
-    recent.move_to_end(key)
-    if len(recent) > REMEMBERED:
-        recent.popitem(last=False)
-    return value
 
 
 class Session:
@@ -40,10 +30,10 @@ class Session:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.uploads: OrderedDict[str, Upload] = OrderedDict()
-        self.saved: OrderedDict[str, bool] = OrderedDict()
+        self.uploads = Recent[str, Upload](REMEMBERED)
+        self.saved = Recent[str, bool](REMEMBERED)
         """For each entry whose upload has ended here, this says whether it was saved."""
-        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self._entries = Recent[str, Entry](REMEMBERED)
 
     async def find(self, grant: Grant, keys: list[str], version: str) -> Entry | None:
         if self._keeps_entries(*keys) and len(keys) <= MAX_KEYS:
@@ -76,15 +66,13 @@ class Session:
 
     def upload(self, grant: Grant, name: str, number: str, *, is_copy: bool) -> Upload:
         """Returns the upload with that id, which may have begun on another host."""
-        return remember(
-            self.uploads, number, self.uploads.get(number) or Upload(self.job, grant, name, number, is_copy)
-        )
+        return self.uploads.remember(number, self.uploads.get(number) or Upload(self.job, grant, name, number, is_copy))
 
     def upload_url(self, origin: str, upload: Upload, github_url: str | None = None) -> str:
         return self._url(origin, upload.grant, {"put": upload.name, "id": upload.id, "github": github_url})
 
     def download_url(self, origin: str, grant: Grant, entry: Entry) -> str:
-        remember(self._entries, entry.name, entry)
+        self._entries.remember(entry.name, entry)
         return self._url(origin, grant, {"get": entry.name, "at": entry.manifest.saved_at, "github": entry.original})
 
     async def entry_of(self, ticket: dict[str, Any]) -> Entry | None:

@@ -4,9 +4,7 @@ import asyncio
 import base64
 import contextlib
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
-from typing import TypeVar
 
 from runyard.config.reachability import Server
 from runyard.config.sections.docker_hub import HUB_URL
@@ -20,6 +18,7 @@ from runyard_host.services.docker_hub.content import CHUNK_BYTES, Content, Conte
 from runyard_host.services.docker_hub.sharing import SharedCopy
 from runyard_host.services.docker_hub.upstream import NoAnswer, Upstream, Wanted
 from runyard_host.services.link import AgentLink, Caller
+from runyard_host.services.recent import Recent
 from runyard_host.services.server import Context
 from runyard_host.services.usage import Usage
 
@@ -38,9 +37,6 @@ SETTINGS_PATIENCE = 5
 MAX_REMEMBERED = 10_000
 
 _HUB_TOKENS = Server("auth.docker.io", 443)
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 
 def allows(rules: Sequence[NetworkRule], url: str) -> bool:
@@ -64,16 +60,16 @@ class Mirror:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._store = ContentStore(context.files)
-        self._pullers: OrderedDict[str, _Puller] = OrderedDict()
+        self._pullers = Recent[str, _Puller](MAX_REMEMBERED)
         self._settings, self._settings_until, self._asking = MirrorSettings(), 0.0, asyncio.Lock()
         self._answered = False
         self._upstream: Upstream | None = None
-        self._confirmed_until: OrderedDict[Wanted, float] = OrderedDict()
+        self._confirmed_until = Recent[Wanted, float](MAX_REMEMBERED)
         self._publishing: set[asyncio.Task[None]] = set()
 
     def usage_of(self, caller: Caller) -> _Puller:
         puller = self._pullers.get(caller.name) or _Puller(caller.name, self._context.agent)
-        _remember(self._pullers, caller.name, puller)
+        self._pullers.remember(caller.name, puller)
         return puller
 
     async def resolve(self, caller: Caller, wanted: Wanted) -> FoundManifest:
@@ -94,7 +90,7 @@ class Mirror:
             # A digest cannot be stale, so what is already here is served while Docker Hub gives no answer.
             with contextlib.suppress(NoAnswer):
                 await upstream.confirm(wanted)
-                _remember(self._confirmed_until, wanted, time.monotonic() + CONFIRMED_FOR)
+                self._confirmed_until.remember(wanted, time.monotonic() + CONFIRMED_FOR)
         async with self._store.opened(wanted.reference, lambda: self._fetch(caller, upstream, wanted)) as content:
             if content.size > MAX_BYTES[wanted.kind]:
                 raise NotServed(f"{wanted.reference} is too large for a manifest")
@@ -177,10 +173,3 @@ async def _publish(shared: SharedCopy, content: Content | None) -> None:
 
 async def _one_chunk(content: bytes) -> AsyncIterator[bytes]:
     yield content
-
-
-def _remember(recent: OrderedDict[K, V], key: K, value: V) -> None:
-    recent[key] = value
-    recent.move_to_end(key)
-    if len(recent) > MAX_REMEMBERED:
-        recent.popitem(last=False)
