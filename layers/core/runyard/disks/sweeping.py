@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -60,6 +61,11 @@ class DiskSweeper:
         # An item that cannot be read may be a runner that still has its disk, or that runner's loan.
         unreadable = [each for each in (*records, *state.all(Unreadable)) if isinstance(each, Unreadable)]
         held = {each.item_key for each in unreadable} | {runner.key for runner in state.all(Runner)}
+        knows_all_loans = not any(each.item_kind == DiskLoan.kind for each in unreadable)
+        loans_of: dict[str, list[DiskLoan]] = defaultdict(list)
+        for loan in loans:
+            if loan.rights:
+                loans_of[loan.rights.disk].append(loan)
         slots = asyncio.Semaphore(AT_ONCE)
 
         async def tidy(disk: KeptDisk, *, remove: bool) -> None:
@@ -67,10 +73,8 @@ class DiskSweeper:
                 try:
                     # Unlike `runyard disks rm`, this does not stop a running job from publishing its copy.
                     disk = await self.store.put(disk.but(head=None, unswept=True)) if remove else disk
-                    if disk.unswept and not any(each.item_kind == DiskLoan.kind for each in unreadable):
-                        await self._delete_unneeded(
-                            disk, [it for it in loans if it.rights and it.rights.disk == disk.key], now
-                        )
+                    if disk.unswept and knows_all_loans:
+                        await self._delete_unneeded(disk, loans_of[disk.key], now)
                 except Conflict:
                     logger.debug("A job has used the disk %s meanwhile", disk.key)
 
