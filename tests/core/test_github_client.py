@@ -94,7 +94,7 @@ async def test_a_job_goes_through_every_call(rig, scope, app, backend, case):
     client = rig.client(scope)
     assert await client.find_scale_set(await client.group_id("default"), "small") is None
     made = await client.create_scale_set(1, "small", ["small", "linux"])
-    assert [made] == [await client.get_scale_set(made.id)] == await client.list_scale_sets()
+    assert made == await client.get_scale_set(made.id) == await client.find_scale_set(1, "small")
     session = await client.open_session(made.id, "us")
     assert await client.poll(session, 0, 1) is None
     job = rig.github.queue_job("linux")

@@ -9,6 +9,7 @@ from runyard.config.units import GIB
 from runyard.operator_api.caches import CacheSummary
 from runyard.operator_api.disks import DiskView
 from runyard.operator_api.usage import OngoingUsage
+from runyard.prices import S3_GB_MONTH
 from runyard.records import HostUsage, MachineUsage
 from runyard_cli.api.client import Api
 from runyard_cli.api.decorators import remote
@@ -16,7 +17,7 @@ from runyard_cli.arguments import times
 from runyard_cli.arguments.options import Json
 from runyard_cli.costs.bill import DAY, Bill, Line, billed_span, overlap, whole_days
 from runyard_cli.costs.cache import price_cache
-from runyard_cli.costs.report import S3_GIB_MONTH_USD, CostGroup, CostReport, summarise
+from runyard_cli.costs.report import CostGroup, CostReport, summarise
 from runyard_cli.costs.tables import print_csv, print_tables
 from runyard_cli.costs.traffic import TrafficBill
 from runyard_cli.errors import BadInput
@@ -90,7 +91,7 @@ def _report(api: Api, since: float, until: float) -> CostReport:
     cache = price_cache(api.all("ledger-cache", CacheSummary, since=since, until=until))
     report = summarise(bill, traffic, since=since, until=until, estimated=prices.estimated, notes=notes)
     return report.but(
-        cache=cache, kept_disks_gib=round(kept, 6), kept_disks_usd_a_month=round(kept * S3_GIB_MONTH_USD, 6)
+        cache=cache, kept_disks_gib=round(kept, 6), kept_disks_usd_a_month=round(kept * S3_GB_MONTH, 6)
     )
 
 

@@ -20,8 +20,6 @@ LEFT_OUT = [
     "discounts, credits and tax",
     "on GitHub's side, included minutes, free use in public repositories, and any charge for self-hosted runners",
 ]
-S3_GIB_MONTH_USD = 0.023
-"""This is the list price of S3 Standard in us-east-1."""
 
 
 class CostGroup(StrEnum):

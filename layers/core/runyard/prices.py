@@ -25,11 +25,12 @@ GP3_GIB_HOUR = 0.08 / 730
 GB = 2**30
 """AWS bills traffic in gigabytes of this many bytes."""
 INTERNET_GB = 0.09
-"""The price of a GB sent from us-east-1 to the internet, within a month's first 10 TB. What comes in is free."""
+"""This is the price of a GB sent from us-east-1 to the internet, within a month's first 10 TB. What comes in is free."""
 NAT_GB = 0.045
-"""The price of a GB through a NAT gateway in us-east-1, in either direction."""
-S3_GB_HOUR, S3_READ, S3_WRITE = 0.023 / 730, 0.0004 / 1000, 0.005 / 1000
-"""S3 Standard's prices in us-east-1: for a GB for an hour, for a GET, and for a PUT or a listing."""
+"""This is the price of a GB through a NAT gateway in us-east-1, in either direction."""
+S3_GB_MONTH, S3_READ, S3_WRITE = 0.023, 0.0004 / 1000, 0.005 / 1000
+"""These are S3 Standard's prices in us-east-1: for a GB for a month, for a GET, and for a PUT or a listing."""
+S3_GB_HOUR = S3_GB_MONTH / 730
 
 _HOSTED_MINUTE = {
     "x86_64": {2: 0.006, 4: 0.012, 8: 0.022, 16: 0.042, 32: 0.082, 64: 0.162, 96: 0.252},

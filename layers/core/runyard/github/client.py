@@ -94,9 +94,6 @@ class ScaleSetClient:
             return known if (known.name.lower(), known.runner_group_id) == (name.lower(), group_id) else None
         return found[0] if found else None
 
-    async def list_scale_sets(self) -> list[wire.RemoteScaleSet]:
-        return wire.Listing[wire.RemoteScaleSet].read(await self._call("list the scale sets", "GET", _SETS)).value
-
     async def get_scale_set(self, set_id: int) -> wire.RemoteScaleSet:
         return wire.RemoteScaleSet.read(await self._call("read the scale set", "GET", f"{_SETS}/{set_id}"))
 
