@@ -25,7 +25,7 @@ GP3_GIB_HOUR = 0.08 / 730
 GB = 2**30
 """AWS bills traffic in gigabytes of this many bytes."""
 INTERNET_GB = 0.09
-"""This is the price of a GB sent from us-east-1 to the internet, within a month's first 10 TB. What comes in is free."""
+"""This is the price of a GB sent from us-east-1 to the internet, in a month's first 10 TB. What comes in is free."""
 NAT_GB = 0.045
 """This is the price of a GB through a NAT gateway in us-east-1, in either direction."""
 S3_GB_MONTH, S3_READ, S3_WRITE = 0.023, 0.0004 / 1000, 0.005 / 1000

@@ -4,7 +4,7 @@ import re
 
 UBUNTU = "/aws/service/canonical/ubuntu/server/24.04/stable/current/{}/hvm/ebs-gp3/ami-id"
 DEEP_LEARNING = "/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
-"""AWS's Ubuntu 24.04 with NVIDIA's driver, CUDA, Docker and NVIDIA's Container Toolkit."""
+"""This is AWS's Ubuntu 24.04 with NVIDIA's driver, CUDA, Docker and NVIDIA's Container Toolkit."""
 DEEP_LEARNING_GIB = 100
 """This is more than that AMI's snapshot takes. EC2 refuses a root volume that is smaller than its snapshot."""
 REMEDY = "use Ubuntu 24.04, Debian 12 or 13, or Amazon Linux 2023, or remove `ami`"

@@ -53,7 +53,7 @@ class Observed:
     receipts: Mapping[str, Receipt] = field(default_factory=dict)
     """The receipts in the bucket, by their builds' tokens."""
     ended: Mapping[str, str] = field(default_factory=dict)
-    """What CodeBuild says of each finished build, by token. Such a build has failed unless there is a receipt."""
+    """This is what CodeBuild says of each finished build, by token. Such a build has failed unless it has a receipt."""
     verdicts: Mapping[str, ImageHealth] = field(default_factory=dict)
     in_use: Collection[str] = ()
 

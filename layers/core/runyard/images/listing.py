@@ -33,7 +33,7 @@ class BuildView(FrozenModel):
     A row without a digest is `building`, `failed` or `missing`.
     """
     at: datetime | None = None
-    """When the build finished, or when it began if it has not."""
+    """This is when the build finished, or when it began if it has not."""
     runner_version: str | None = None
     size: int | None = None
     proven: bool = False

@@ -27,7 +27,7 @@ class DemandRecorder:
         self.name = dependencies.config.set_names[scale_set.key]
         """The set's name in events, which tells it from any other set."""
         self.changed_at = 0.0
-        """When something was last recorded that the planner should act on."""
+        """This is when something was last recorded that the planner should act on."""
         self.identities = JobIdentities(dependencies, scale_set)
         self._scale_set = scale_set
         self._dependencies = dependencies

@@ -54,7 +54,7 @@ class Poller:
         self.scale_set = scale_set
         self.recorder = DemandRecorder(dependencies, scale_set, stored)
         self.tried_at: float | None = None
-        """When the poller first polled, or found that it could not."""
+        """This is when the poller first polled, or found that it could not."""
         self._clock = dependencies.clock
         self._client = dependencies.github.at(scale_set.place)
         self._owner = f"runyard:{dependencies.deployment.location}"

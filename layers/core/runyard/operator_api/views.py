@@ -80,7 +80,7 @@ class SetView(FrozenModel):
     windows: list[WindowView] = []
     providers: list[PlacementView] = []
     notes: list[str] = []
-    """Remarks that explain the counts and need no remedy."""
+    """These remarks explain the counts and need no remedy."""
     problems: list[str]
 
 
@@ -128,7 +128,7 @@ class RunnerView(FrozenModel):
     job: str | None
     repository: str | None
     removal: str | None
-    """Why the runner is being removed, if it is."""
+    """This says why the runner is being removed, if it is."""
 
 
 class RecoveryLoss(FrozenModel):
@@ -166,7 +166,7 @@ class WorkspaceView(FrozenModel):
     created_at: datetime
     published_at: datetime | None
     erase_at: datetime | None
-    """When a deleted workspace will be erased. This is None unless it is deleted."""
+    """This is when a deleted workspace will be erased. It is None unless it is deleted."""
     loss: RecoveryLoss | None
 
 
@@ -194,7 +194,7 @@ class HostSummary(FrozenModel):
     busy: int
     workspaces: int = 0
     lacks: list[str] | None = None
-    """Which of `huge_pages`, `vhost`, `pressure` and `swap` it does not have, or None if it has not said."""
+    """This says which of `huge_pages`, `vhost`, `pressure` and `swap` it lacks. It is None if the host has not said."""
 
 
 class HostDetail(HostSummary):
@@ -248,7 +248,7 @@ class HostAssignmentView(FrozenModel):
     instance_type: str | None
     market: str | None
     since: datetime | None = None
-    """When the job was moved to this host."""
+    """This is when the job was moved to this host."""
 
 
 class RunnerSize(FrozenModel):
@@ -306,7 +306,7 @@ class JobView(FrozenModel):
     image: str | None
     hosts: list[HostAssignmentView]
     ending: str | None
-    """Why the job's runner was removed."""
+    """This says why the job's runner was removed."""
     ending_detail: str | None
     size: RunnerSize | None = None
     usage: JobUsage | None = None
@@ -341,9 +341,9 @@ class Install(FrozenModel):
     """The command that makes a person's own machine a host."""
 
     command: str
-    """One line that installs the agent and joins."""
+    """This one line installs the agent and joins."""
     valid_until: datetime
-    """When the download URL in the command expires."""
+    """This is when the download URL in the command expires."""
 
 
 class NewToken(FrozenModel):

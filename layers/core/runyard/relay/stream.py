@@ -23,7 +23,7 @@ class _Segment:
     payload: bytes
     """The segment's data, which is empty for the end of the stream."""
     sent_at: float | None
-    """When the segment was sent. This is None once it is repeated, since its round trip can then not be timed."""
+    """This is when the segment was sent, or None once it is repeated, since its round trip then cannot be timed."""
 
 
 class Stream:
@@ -31,7 +31,7 @@ class Stream:
 
     def __init__(self, now: float) -> None:
         self.reset: str | None = None
-        """Why the other end has left, once it has."""
+        """This says why the other end has left, once it has."""
         self.at_end = False
         """Whether all that the other end will ever send has been read."""
         self.heard_at = now

@@ -53,7 +53,7 @@ class Proposal(FrozenModel):
 
     quote: Quote | None = None
     obstacle: str | None = None
-    """Why no run can start now, with the remedy after a semicolon."""
+    """This says why no run can start now, with the remedy after a semicolon."""
 
 
 class RunView(FrozenModel):
