@@ -2,7 +2,7 @@
 
 from runyard.config import Config
 
-MEMORY_MB = {"default": 256, "reconcile": 512, "caches": 1024}
+MEMORY_MB = {"default": 256, "reconcile": 512, "caches": 1024, "api": 1024}
 """The key is a function. Lambda gives CPU in proportion, so more memory is not dearer for one that mostly computes."""
 MAX_GROUPS = 140
 """With its scaling policy and its share of an alarm, a group takes 2.2 of CloudFormation's 500 resources."""

@@ -16,6 +16,8 @@ from aws_lambda_powertools.logging.utils import copy_config_to_registered_logger
 from aws_lambda_powertools.utilities import parameters
 from botocore.config import Config
 
+from runyard_functions.common.listings import parse_objects
+
 PARALLEL_CALLS = 32
 SECRET_MAX_AGE = 60
 """A secret is cached for this many seconds, so a rotated one takes this long to count."""
@@ -79,7 +81,9 @@ def _make_client(service: str, read_timeout: float = 5, region: str | None = Non
         s3={"addressing_style": "virtual", "us_east_1_regional_endpoint": "regional"},
     )
     with _making_client:
-        return boto3.client(service, region, config=config)  # type: ignore[call-overload]
+        client = boto3.client(service, region, config=config)  # type: ignore[call-overload]
+    client.meta.events.register("before-parse.s3.ListObjectsV2", parse_objects)
+    return client
 
 
 class _Deferred:

@@ -1,12 +1,11 @@
 """Lists and removes the Actions cache's entries, and reports what the cache has done."""
 
-from collections import defaultdict
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from runyard.operator_api import Declined
+from runyard.operator_api import Unknown
 from runyard.operator_api.requests import Period, Request
 from runyard.operator_api.views import ChangeResult, Page
 from runyard.protocol.cache import CacheUse, repository_of, scope_of, unescape_key
@@ -60,38 +59,48 @@ class CacheSummary(FrozenModel):
     """This adds up the bytes in the bucket at each hourly sweep."""
 
 
-async def _matching(store: Store, storage: "CacheStorage", query: EntryQuery) -> list[tuple["StoredEntry", EntryView]]:
-    refs: dict[str, dict[str, str]] = defaultdict(dict)
+class _Match(NamedTuple):
+    entry: "StoredEntry"
+    key: str
+    ref: str
+    is_copy: bool
+
+    def view(self) -> EntryView:
+        return EntryView(
+            key=self.key,
+            ref=self.ref,
+            kind="copy" if self.is_copy else "entry",
+            size=self.entry.size,
+            saved_at=self.entry.saved_at,
+            used_at=self.entry.used_at,
+        )
+
+
+async def _matching(store: Store, storage: "CacheStorage", query: EntryQuery) -> list[_Match]:
     scopes = await store.scan(CacheScope)
-    for scope in scopes:
-        refs[repository_of(scope.key)][scope.key] = scope.ref
+    refs = {scope.key: scope.ref for scope in scopes}
     prefixes = {repository_of(each.key) for each in scopes if each.repository.lower() == query.repository.lower()}
     if not prefixes:
-        raise Declined(404, f"no job of {query.repository} has used the cache here; name a repository as OWNER/NAME")
+        raise Unknown(f"no job of {query.repository} has used the cache here; name a repository as OWNER/NAME")
     found = []
     for prefix in prefixes:
         for entry in await storage.entries(prefix):
             if name := entry.manifest:
-                view = EntryView(
-                    key=unescape_key(name.rpartition("/")[2]),
-                    ref=refs[prefix].get(scope_of(name), ""),
-                    kind="entry" if name.startswith(f"{scope_of(name)}entries/") else "copy",
-                    size=entry.size,
-                    saved_at=entry.saved_at,
-                    used_at=entry.used_at,
-                )
-                if view.key.startswith(query.key) and query.ref in ("", view.ref, view.ref.removeprefix("refs/heads/")):
-                    found.append((entry, view))
+                scope, key = scope_of(name), unescape_key(name.rpartition("/")[2])
+                ref = refs.get(scope, "")
+                if key.startswith(query.key) and query.ref in ("", ref, ref.removeprefix("refs/heads/")):
+                    found.append(_Match(entry, key, ref, is_copy=not name.startswith(f"{scope}entries/")))
     return found
 
 
 async def entries(store: Store, storage: "CacheStorage", query: EntryQuery) -> EntryList:
-    views = [view for _, view in await _matching(store, storage, query)]
-    return EntryList(entries=views[:MAX_LISTED], count=len(views), size=sum(view.size for view in views))
+    found = await _matching(store, storage, query)
+    views = [each.view() for each in found[:MAX_LISTED]]
+    return EntryList(entries=views, count=len(found), size=sum(each.entry.size for each in found))
 
 
 async def remove(store: Store, storage: "CacheStorage", query: EntryQuery, now: float) -> ChangeResult:
-    found = [entry for entry, _ in await _matching(store, storage, query)]
+    found = [each.entry for each in await _matching(store, storage, query)]
     await storage.remove(found[:MAX_REMOVED])
     rest = "; run this again for the rest" if len(found) > MAX_REMOVED else ""
     message = f"Removed {len(found[:MAX_REMOVED])} of the {len(found)} matching entries of {query.repository}{rest}."

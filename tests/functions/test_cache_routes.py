@@ -1,0 +1,81 @@
+"""Lists and removes the Actions cache's entries through the `api` handler, with moto as the bucket."""
+
+import json
+import uuid
+
+import pytest
+
+from runyard.protocol.cache import ROOT, data_prefix, escape_key
+from runyard.records import CacheScope
+from runyard_functions import api
+from runyard_functions.common.listings import parse_objects
+from tests.functions.deployed import sample
+
+MAIN, BRANCH = f"{ROOT}1/main/", f"{ROOT}1/branch/"
+
+
+@pytest.fixture
+def bucket(site, monkeypatch):
+    monkeypatch.setenv("RUNYARD_BUCKET", name := uuid.uuid4().hex)
+    s3 = site.moto.client("s3")
+    s3.create_bucket(Bucket=name)
+    site.put(CacheScope(key=MAIN, repository="acme/app", ref="refs/heads/main", expires_at=1e10))
+    site.put(CacheScope(key=BRANCH, repository="acme/app", ref="refs/heads/fix", expires_at=1e10))
+    for folder, key in ((f"{MAIN}entries/v", "npm-a b"), (f"{MAIN}copies/b", "pip"), (f"{BRANCH}entries/v", "npm-c")):
+        s3.put_object(Bucket=name, Key=(manifest := f"{folder}/{escape_key(key)}"), Body=b"m")
+        s3.put_object(Bucket=name, Key=f"{data_prefix(manifest)}chunk", Body=b"content")
+    return name
+
+
+def ask(site, method, path, **values):
+    event = sample("api-pause") | {"rawPath": path, "queryStringParameters": values, "body": json.dumps(values)}
+    event["requestContext"]["http"] |= {"method": method, "path": path}
+    reply = site.invoke(api, event)
+    return reply["statusCode"], json.loads(reply["body"])
+
+
+def listed(site, **query):
+    status, answer = ask(site, "GET", "/read/cache-entries", repository="Acme/App", **query)
+    assert (status, answer["count"], answer["size"]) == (200, len(answer["entries"]), 8 * len(answer["entries"]))
+    return {(each["key"], each["ref"], each["kind"]) for each in answer["entries"]}
+
+
+def test_entries_are_listed_and_removed_by_key_and_ref(site, bucket):
+    on_branch, copy = ("npm-c", "refs/heads/fix", "entry"), ("pip", "refs/heads/main", "copy")
+    assert listed(site, key="npm-") == {("npm-a b", "refs/heads/main", "entry"), on_branch}
+
+    assert ask(site, "POST", "/operate/cache/remove", repository="acme/app", key="npm-", ref="main")[1]["changed"]
+
+    assert listed(site) == {on_branch, copy}
+    assert site.moto.client("s3").list_objects_v2(Bucket=bucket)["KeyCount"] == 4
+
+
+def test_a_repository_that_has_not_used_the_cache_is_not_found(site):
+    status, answer = ask(site, "GET", "/read/cache-entries", repository="acme/other")
+
+    assert status == 404
+    assert answer["error"].startswith("no job of acme/other has used the cache")
+
+
+def test_the_functions_read_the_same_listing_as_botocore(site, bucket):
+    site.moto.client("s3").put_object(Bucket=bucket, Key="odd/a b+c%2F&<é", Body=b"")
+
+    def objects(s3):
+        pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, PaginationConfig={"PageSize": 3})
+        return [each for page in pages for each in page["Contents"]]
+
+    whole = objects(site.moto.client("s3"))
+
+    assert len(whole) == 7
+    assert objects(site.dependencies.client("s3")) == [
+        {name: each[name] for name in ("Key", "LastModified", "Size")} for each in whole
+    ]
+
+
+@pytest.mark.parametrize("body", [b"", b"<ListBucketResult><Cont", b"<Error><Code>SlowDown</Code></Error>"])
+def test_an_answer_that_is_no_listing_is_left_to_botocore(body):
+    response, parsed = {"status_code": 200, "body": body}, {}
+
+    parse_objects(response, parsed)
+
+    assert (response["body"], parsed) == (body, {})
