@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from runyard.protocol.usage import Pressure
-from runyard_host.vm.memory.meminfo import is_short_of_memory, memory_sizes
+from runyard_host.vm.memory.meminfo import is_short_of_memory
 from runyard_host.vm.records import VmRecord
 
 SWAP_IN_SECONDS = 100e-6
@@ -20,12 +20,8 @@ _HOST = Path("/proc/pressure")
 
 def host_pressure() -> Pressure:
     """Returns the host's pressure. The shares are zero if its kernel does not record stalls."""
-    sizes = memory_sizes()
-    cpu, memory, io = (min(1, _figure(_HOST / name, r"some .*avg60=(\S+)") / 100) for name in ("cpu", "memory", "io"))
-    memory = memory if is_short_of_memory() else 0
-    return Pressure(
-        round(cpu, 3), round(memory, 3), round(io, 3), sizes["MemAvailable"], sizes["SwapTotal"] - sizes["SwapFree"]
-    )
+    cpu, memory = (min(1, _figure(_HOST / name, r"some .*avg60=(\S+)") / 100) for name in ("cpu", "memory"))
+    return Pressure(round(cpu, 3), round(memory, 3) if is_short_of_memory() else 0)
 
 
 class LostTime:

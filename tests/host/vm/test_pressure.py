@@ -26,8 +26,7 @@ def test_a_hosts_pressure_is_the_share_of_the_last_minute_in_which_a_task_stalle
 
     found = pressure.host_pressure()
 
-    assert (found.cpu, found.memory, found.io) == (0.541, 0.22, 0)
-    assert found.memory_available > 0
+    assert (found.cpu, found.memory) == (0.541, 0.22)
 
 
 def test_a_machine_loses_the_time_that_it_waits_for_cpus_and_for_memory_or_swap(tmp_path):

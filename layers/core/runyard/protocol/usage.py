@@ -80,13 +80,10 @@ class Consumption(NamedTuple):
 
 
 class Pressure(NamedTuple):
-    """The shares of the last minute in which some task of a host waited for CPU, memory or disk, and what is left."""
+    """The shares of the last minute in which some task of a host waited for a CPU, and for memory."""
 
     cpu: _Share = 0
     memory: _Share = 0
-    io: _Share = 0
-    memory_available: _Bytes = 0
-    swap_used: _Bytes = 0
 
 
 def total_consumption(parts: Iterable[Consumption | None]) -> Consumption | None:

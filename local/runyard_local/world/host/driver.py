@@ -30,7 +30,7 @@ class FakeDriver:
     def __init__(self, environment: MachineEnvironment, host: str, size: Resources, storage: HostStorage) -> None:
         self.machines: dict[str, FakeMachine] = {}
         self.disk_used = 10
-        self.pressed = Pressure(memory_available=size.memory)
+        self.pressed = Pressure()
         self.swap_size = 0
         self.traits = [TRAIT]
         self.avoids: list[str] = []
