@@ -106,8 +106,8 @@ ELSEWHERE = {
     "selftest": "buys hosts and waits for them, and prints how long they took",
     "image build": "builds a guest's whole system, as root; see docs/images.md",
     "disks rm": "needs a disk that a job has published, and loads what `disks ls` does",
-    "cache ls": "lists the bucket, and takes as long as S3 does",
-    "cache rm": "lists and deletes in the bucket, and takes as long as S3 does",
+    "cache ls": "lists a repository's objects in the bucket, for at most 20 s",
+    "cache rm": "lists as `cache ls` does, and then deletes",
     "runners proxy": "carries an SSH session; see the benchmark `relay`",
     "workspace proxy": "carries an SSH session; see the benchmark `relay`",
 }

@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 
+from runyard.operator_api import caches
 from runyard.protocol.cache import ROOT, data_prefix, escape_key
 from runyard.records import CacheScope
 from runyard_functions import api
@@ -55,6 +56,18 @@ def test_a_repository_that_has_not_used_the_cache_is_not_found(site):
 
     assert status == 404
     assert answer["error"].startswith("no job of acme/other has used the cache")
+
+
+def test_a_listing_that_runs_out_of_time_removes_nothing_and_names_the_prefix(site, bucket, monkeypatch):
+    monkeypatch.setattr(caches, "LISTING_PATIENCE", 0)
+    events = site.dependencies.client("s3").meta.events
+    events.register("provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=3))
+
+    status, answer = ask(site, "POST", "/operate/cache/remove", repository="acme/app")
+
+    assert status == 409
+    assert answer["error"].startswith(f"s3://{bucket}/{ROOT}1/ has too many objects to list in time; use ")
+    assert site.moto.client("s3").list_objects_v2(Bucket=bucket)["KeyCount"] == 6
 
 
 def test_the_functions_read_the_same_listing_as_botocore(site, bucket):

@@ -36,4 +36,4 @@ def list_use() -> Reply:
 
 
 def _storage(call: Call) -> CacheStorage:
-    return CacheStorage(call.dependencies.client("s3"), call.dependencies.settings.bucket)
+    return CacheStorage(call.dependencies.client("s3"), call.dependencies.settings.bucket, caches.LISTING_PATIENCE)

@@ -64,23 +64,24 @@ class S3Bucket:
             statements.append(
                 {"Effect": "Allow", "Action": ["s3:GetObject"], "Resource": [objects + each for each in sources]}
             )
-        return await self._assume(sts, role, prefix.split("/")[1], statements, prefix, epoch or 0)
+        return await self.assume(sts, role, prefix.split("/")[1], _policy(statements), prefix, epoch or 0)
 
     async def share(self, sts: "STSClient", role: str, prefix: str, host: str) -> Access:
         """Returns credentials with which a host can read and write, but not list or delete, what all hosts share."""
         objects = f"arn:{role.split(':')[1]}:s3:::{self._name}/{prefix}*"
         statement = {"Effect": "Allow", "Action": ["s3:GetObject", "s3:PutObject"], "Resource": [objects]}
-        return await self._assume(sts, role, f"@{host}", [statement], prefix, epoch=0)
+        return await self.assume(sts, role, f"@{host}", _policy([statement]), prefix)
 
-    async def _assume(
-        self, sts: "STSClient", role: str, session: str, statements: list[dict[str, Any]], prefix: str, epoch: int
+    async def assume(
+        self, sts: "STSClient", role: str, session: str, policy: dict[str, Any], prefix: str, epoch: int = 0
     ) -> Access:
+        """Returns the role's credentials, narrowed by a session policy."""
         reply = await asyncio.to_thread(
             sts.assume_role,
             RoleArn=role,
             RoleSessionName=session,
             DurationSeconds=ACCESS_LIFETIME,
-            Policy=json.dumps({"Version": "2012-10-17", "Statement": statements}),
+            Policy=json.dumps(policy, separators=(",", ":")),
         )
         credentials = reply["Credentials"]
         return Access(
@@ -94,3 +95,7 @@ class S3Bucket:
             session_token=credentials["SessionToken"],
             expires_at=credentials["Expiration"].timestamp(),
         )
+
+
+def _policy(statements: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"Version": "2012-10-17", "Statement": statements}

@@ -1,7 +1,8 @@
 """Lists and removes the cache's entries in the bucket, and lends hosts access to them."""
 
 import asyncio
-import json
+import math
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from botocore.exceptions import ClientError
 
-from runyard.aws.bucket import ACCESS_LIFETIME, S3Bucket
+from runyard.aws.bucket import S3Bucket
 from runyard.protocol.cache import (
     Grant,
     Manifest,
@@ -63,8 +64,9 @@ def session_policy(bucket_arn: str, grant: Grant) -> dict[str, Any]:
 class CacheStorage:
     """The cache's part of the installation's bucket."""
 
-    def __init__(self, s3: "S3Client", bucket: str) -> None:
-        self._s3, self._bucket = s3, bucket
+    def __init__(self, s3: "S3Client", bucket: str, patience: float = math.inf) -> None:
+        """A listing of entries raises `TimeoutError` if it has more pages to read after `patience` seconds."""
+        self._s3, self._bucket, self._patience = s3, bucket, patience
 
     async def folders(self, prefix: str) -> list[str]:
         pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/")
@@ -77,7 +79,10 @@ class CacheStorage:
     def _entries(self, repository: str) -> list[StoredEntry]:
         by_data: dict[str, StoredEntry] = defaultdict(StoredEntry)
         markers: dict[str, float] = {}
+        deadline = time.monotonic() + self._patience
         for page in self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=repository):
+            if page.get("IsTruncated") and time.monotonic() >= deadline:
+                raise TimeoutError(f"s3://{self._bucket}/{repository} has too many objects to list in time")
             for each in page.get("Contents", []):
                 name, at = each["Key"], each["LastModified"].timestamp()
                 if name.startswith(use_markers_prefix(repository)):
@@ -132,22 +137,4 @@ class CacheStorage:
 
     async def lend(self, sts: "STSClient", role: str, runner: str, grant: Grant) -> Access:
         policy = session_policy(f"arn:{role.split(':')[1]}:s3:::{self._bucket}", grant)
-        reply = await asyncio.to_thread(
-            sts.assume_role,
-            RoleArn=role,
-            RoleSessionName=runner,
-            DurationSeconds=ACCESS_LIFETIME,
-            Policy=json.dumps(policy, separators=(",", ":")),
-        )
-        credentials = reply["Credentials"]
-        return Access(
-            bucket=self._bucket,
-            region=self._s3.meta.region_name,
-            endpoint=self._s3.meta.endpoint_url,
-            prefix=grant.repository,
-            epoch=0,
-            access_key=credentials["AccessKeyId"],
-            secret_key=credentials["SecretAccessKey"],
-            session_token=credentials["SessionToken"],
-            expires_at=credentials["Expiration"].timestamp(),
-        )
+        return await S3Bucket(self._s3, self._bucket).assume(sts, role, runner, policy, grant.repository)

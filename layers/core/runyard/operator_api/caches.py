@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from runyard.operator_api import Unknown
+from runyard.operator_api import Declined, Unknown
 from runyard.operator_api.requests import Period, Request
 from runyard.operator_api.views import ChangeResult, Page
 from runyard.protocol.cache import CacheUse, repository_of, scope_of, unescape_key
@@ -21,6 +21,8 @@ MAX_LISTED = 2000
 MAX_REMOVED = 5000
 """One call removes at most this many entries, to end within the API's time."""
 MAX_READ = 5000
+LISTING_PATIENCE = 20
+"""A listing gets this many of the 29 seconds after which the gateway gives up on a call."""
 
 
 class EntryQuery(Request):
@@ -84,7 +86,12 @@ async def _matching(store: Store, storage: "CacheStorage", query: EntryQuery) ->
         raise Unknown(f"no job of {query.repository} has used the cache here; name a repository as OWNER/NAME")
     found = []
     for prefix in prefixes:
-        for entry in await storage.entries(prefix):
+        try:
+            stored = await storage.entries(prefix)
+        except TimeoutError as error:
+            remedy = "use `aws s3` on that prefix, or lower `caches.max_unused` so that the hourly sweep removes more"
+            raise Declined(f"{error}; {remedy}") from None
+        for entry in stored:
             if name := entry.manifest:
                 scope, key = scope_of(name), unescape_key(name.rpartition("/")[2])
                 ref = refs.get(scope, "")
