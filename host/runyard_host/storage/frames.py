@@ -12,6 +12,8 @@ from runyard_host.storage.zstd import zstd
 EXTENT_BYTES = MIB
 """The most bytes that a frame holds."""
 LEVEL = 1
+FAST_LEVEL = -10
+"""This level takes about half the time, and leaves programs half as large again."""
 
 _HEADER = struct.Struct(">QII")
 """The extent's offset and length, and the length of the zstd frame that follows, which is 0 for a run of zeros."""
@@ -28,8 +30,8 @@ class Extent(NamedTuple):
     """The bytes, or None if they are all zeros."""
 
 
-def pack(extent: Extent) -> bytes:
-    body = zstd.compress(extent.data, LEVEL) if extent.data else b""
+def pack(extent: Extent, level: int = LEVEL) -> bytes:
+    body = zstd.compress(extent.data, level) if extent.data else b""
     return _HEADER.pack(extent.at, extent.length, len(body)) + body
 
 

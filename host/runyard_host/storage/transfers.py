@@ -19,12 +19,15 @@ from runyard_host.storage.objects import MAX_CONNECTIONS, Objects
 from runyard_host.storage.tasks import together
 
 M = TypeVar("M", bound=Manifest)
+T = TypeVar("T")
 
 PART_BYTES = 6 * MIB
 """A part ends with the batch that takes it past this size. S3 requires at least 5 MiB."""
 BATCH_BYTES = 4 * MIB
 """This much is read and compressed in one go, since handing work to a thread takes CPU too."""
 CORES_PER_STREAM = 6
+PARTS_TO_FILL_A_LINK = 2
+"""With fewer parts than this being sent, the link is idle for some of the time."""
 
 
 class UploadMeter:
@@ -55,7 +58,9 @@ class Transfers:
         """Running guests' disks hold this while they upload, which leaves half of the streams to saves and restores."""
         self._parts = asyncio.Semaphore(connections)
         """One slot is held for each part that is in memory while it is sent or received."""
-        self._codec = ThreadPoolExecutor(cores, "codec")
+        self._cores, self._codec = cores, ThreadPoolExecutor(cores, "codec")
+        self._compressing: set[asyncio.Future[Any]] = set()
+        self._sending: set[asyncio.Future[Any]] = set()
         # There are spare threads, because a cancelled transfer can leave some waiting on a silent connection.
         self._waiting = ThreadPoolExecutor(4 * connections, "transfer")
 
@@ -70,7 +75,8 @@ class Transfers:
                         if not uploads or uploads[-1].full:
                             uploads.append(_Upload(objects, await objects.new_name(label)))
                         await self._parts.acquire()
-                        uploads[-1].add(body, group).add_done_callback(lambda _: self._parts.release())
+                        sent = _count_in(self._sending, uploads[-1].add(body, group))
+                        sent.add_done_callback(lambda _: self._parts.release())
                 return Blob(objects={upload.name: await upload.finish() for upload in uploads})
             except BaseException:
                 await asyncio.gather(*(upload.abort() for upload in uploads))
@@ -131,7 +137,7 @@ class Transfers:
         length, more = 0, True
         while more or packing:
             if more and (batch := await loop.run_in_executor(self._waiting, _batch, extents)):
-                packing.append(loop.run_in_executor(self._codec, _pack, batch))
+                packing.append(_count_in(self._compressing, loop.run_in_executor(self._codec, self._pack, batch)))
             else:
                 more = False
             if packing and (not more or len(packing) >= self._batches_ahead):
@@ -141,6 +147,21 @@ class Transfers:
                 yield b"".join(body)
                 body, length = [], 0
 
+    def _pack(self, batch: list[Extent]) -> list[bytes]:
+        return [frames.pack(extent, self._level()) for extent in batch]
+
+    def _level(self) -> int:
+        """Trades size for speed while batches wait for a core and the link waits for them."""
+        starved = len(self._compressing) > self._cores and len(self._sending) < PARTS_TO_FILL_A_LINK
+        return frames.FAST_LEVEL if starved else frames.LEVEL
+
+
+def _count_in(under_way: set[asyncio.Future[Any]], work: asyncio.Future[T]) -> asyncio.Future[T]:
+    """Keeps the work in that set until it is done."""
+    under_way.add(work)
+    work.add_done_callback(under_way.discard)
+    return work
+
 
 def _batch(extents: Iterator[Extent]) -> list[Extent]:
     batch, length = [], 0
@@ -148,10 +169,6 @@ def _batch(extents: Iterator[Extent]) -> list[Extent]:
         batch.append(extent)
         length += len(extent.data) if extent.data else BATCH_BYTES // 1024
     return batch
-
-
-def _pack(batch: list[Extent]) -> list[bytes]:
-    return [frames.pack(extent) for extent in batch]
 
 
 class _Upload:

@@ -1,13 +1,14 @@
 import asyncio
 import itertools
 import json
+import threading
 from random import Random
 
 import pytest
 from botocore.exceptions import ClientError, ConnectionClosedError
 
 from runyard.config.units import MIB
-from runyard_host.storage import objects
+from runyard_host.storage import frames, objects
 from runyard_host.storage import transfers as module
 from runyard_host.storage.errors import CorruptData, StorageError
 from runyard_host.storage.frames import Extent
@@ -41,6 +42,21 @@ async def test_what_goes_up_comes_back_in_order(transfers, bucket, count, parts)
     assert bucket.names() == set(blob.objects)
     assert all(name.startswith("1/layer-") for name in blob.objects)
     assert await fetched(transfers, bucket, blob) == extents
+
+
+@pytest.mark.parametrize(("streams", "level"), [(1, frames.LEVEL), (3, frames.FAST_LEVEL)])
+async def test_compression_is_lighter_only_while_batches_wait_for_a_core(bucket, monkeypatch, streams, level):
+    transfers, pack, levels, queued = module.Transfers(cores=2), frames.pack, [], threading.Event()
+    extents = [Extent(number * MIB, MIB, b"text" * (MIB // 4)) for number in range(8)]
+    monkeypatch.setattr(frames, "pack", lambda *given: queued.wait(60) and (levels.append(given[1]) or pack(*given)))
+
+    uploads = asyncio.gather(*(transfers.upload(bucket.access, "layer", iter(extents)) for _ in range(streams)))
+    while len(transfers._compressing) < 2 * streams:
+        await asyncio.sleep(0.001)
+    queued.set()
+
+    assert [await fetched(transfers, bucket, blob) for blob in await uploads] == [extents] * streams
+    assert min(levels) == level
 
 
 async def test_more_parts_than_an_object_takes_go_into_another(transfers, bucket, monkeypatch):
