@@ -90,9 +90,7 @@ def _report(api: Api, since: float, until: float) -> CostReport:
     notes = list(_notes(bill, traffic, prices, cut))
     cache = price_cache(api.all("ledger-cache", CacheSummary, since=since, until=until))
     report = summarise(bill, traffic, since=since, until=until, estimated=prices.estimated, notes=notes)
-    return report.but(
-        cache=cache, kept_disks_gib=round(kept, 6), kept_disks_usd_a_month=round(kept * S3_GB_MONTH, 6)
-    )
+    return report.but(cache=cache, kept_disks_gib=round(kept, 6), kept_disks_usd_a_month=round(kept * S3_GB_MONTH, 6))
 
 
 def _usage(api: Api, live: OngoingUsage, period: dict[str, float]) -> Iterator[MachineUsage]:
