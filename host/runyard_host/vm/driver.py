@@ -180,7 +180,7 @@ class VmDriver:
         for record in (vm.record for vm in self._machines if vm.record.started):
             try:
                 assert record.shape.image
-                return await inspection.inspect(record, await self._artifacts.image(record.shape.image))
+                return await inspection.inspect(record, await self._artifacts.image(record.shape.image), self._sharing)
             except FAILURES as error:
                 log.warning("could not inspect %s: %s", record.name, error)
         return None

@@ -10,6 +10,7 @@ from runyard_host.vm.artifacts import GuestImage
 from runyard_host.vm.memory.swap import swap_bytes
 from runyard_host.vm.network.tap import open_vhost
 from runyard_host.vm.records import VmRecord
+from runyard_host.vm.snapshots.sharing import TemplateSharing
 
 FILL_WAIT = 120
 """An inspection waits this many seconds for the rest of the image, whose download would spoil the host's timings."""
@@ -30,7 +31,7 @@ def lacking(data_dir: Path) -> list[Facility]:
     return [facility for facility, present in has.items() if not present]
 
 
-async def inspect(record: VmRecord, image: GuestImage) -> Inspection:
+async def inspect(record: VmRecord, image: GuestImage, sharing: TemplateSharing) -> Inspection:
     """Describes a guest that has started. Raises `OSError` if it has gone, and `StorageError`."""
     assert record.qemu
     blocks, system, process = image.blocks, image.manifest.system, Path(f"/proc/{record.qemu.pid}")
@@ -49,6 +50,8 @@ async def inspect(record: VmRecord, image: GuestImage) -> Inspection:
         blocks_read=len(usage.order),
         image_whole=blocks.whole,
         image_problem=problem[:MAX_PROBLEM],
+        templates_exchanged=sharing.exchanged,
+        template_problem=sharing.problem[:MAX_PROBLEM],
         tools=[*system.tools][:MAX_TOOLS] if system else [],
         tools_problem=system.problem[:MAX_PROBLEM] if system else "",
     )

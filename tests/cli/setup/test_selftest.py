@@ -27,6 +27,7 @@ SEEN = Inspection(
     image_blocks=20_000,
     blocks_read=900,
     image_whole=True,
+    templates_exchanged=1,
     tools=["node-22"],
 )
 HOST = HostFacts(
@@ -188,7 +189,8 @@ def with_disks(it):
 
 
 def test_each_feature_fails_by_itself_with_its_cause_and_its_remedy(runyard, fake):
-    wrong = seen(image_problem="the bucket answered 403", huge_memory=0, vhost=False, stalls_counted=False)
+    problems = {"image_problem": "the bucket answered 403", "template_problem": "could not share a template"}
+    wrong = seen(**problems, huge_memory=0, vhost=False, stalls_counted=False)
     fake.progress = fake.progress.but(hosts=[HOST.but(**wrong, load=Load(memory=100 << 20), swap=0)])
     for name in ("system", "tools", "pull", "use_cache", "kept_disks"):
         fake.answers[name] = ProbeFailed(f"{name} went wrong")
@@ -198,6 +200,7 @@ def test_each_feature_fails_by_itself_with_its_cause_and_its_remedy(runyard, fak
 
     expected = {
         "blocks": ("the bucket answered 403", "S3"),
+        "templates": ("the host could not share a template", "templates/"),
         "huge_pages": ("only 0 of the guest's 600 MiB", "madvise"),
         "vhost": ("no /dev/vhost-net", "vhost_net"),
         "usage": ("counts 100 MiB for the guest, which itself counts 400 MiB", "`ami`"),
@@ -232,15 +235,15 @@ def test_the_other_causes_of_a_feature_have_words_of_their_own(runyard, fake):
 
 
 def test_a_feature_that_is_not_in_use_is_listed_as_not_checked(runyard, fake):
-    fake.progress = fake.progress.but(hosts=[HOST.but(planned_swap=0)])
+    fake.progress = fake.progress.but(hosts=[HOST.but(**seen(templates_exchanged=0), planned_swap=0)])
     fake.answers |= {"tools": {"names": []}, "cache_address": {}, "kept_disks": ProbeFailed("no driver")}
     fake.answers["docker_mirrors"] = {"mirrors": ["https://mirror.example/"]}
-    assert unchecked(report_of(runyard)) == {"swap", "tools", "mirror", "cache", "kept_disks"}
+    assert unchecked(report_of(runyard)) == {"templates", "swap", "tools", "mirror", "cache", "kept_disks"}
 
     fake.answers, it = dict(ANSWERS), fake.it
     sets = [{"name": "small", "max_runners": 1, "providers": "spot", "cache": "github"}]
     it.config = type(it.config).model_validate(SETTINGS | {"scale_sets": sets, "docker_hub": {"mirror": False}})
-    assert unchecked(report_of(runyard)) == {"swap", "mirror", "cache"}
+    assert unchecked(report_of(runyard)) == {"templates", "swap", "mirror", "cache"}
 
 
 def test_a_second_host_that_cannot_be_had_fails_the_move_and_not_the_launch(runyard, fake):

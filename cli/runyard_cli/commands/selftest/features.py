@@ -26,6 +26,7 @@ EVENT_WAIT = 20
 
 REMEDIES = {
     "blocks": "check that nothing between the hosts and S3, such as a proxy, refuses or slows requests for ranges",
+    "templates": "allow the bucket's templates/ in any permissions boundary, service control policy and S3 endpoint",
     "huge_pages": FACILITIES["huge_pages"].remedy,
     "vhost": FACILITIES["vhost"].remedy,
     "usage": "give the provider the default `ami`, or one whose kernel shows a process's memory and swap in /proc",
@@ -72,6 +73,14 @@ class Features:
             f"the guest started on {seen.blocks_read:,} of the image's {seen.image_blocks:,} blocks, "
             "and the rest has arrived since"
         )
+
+    def _templates(self) -> str:
+        seen = self._inspection
+        if seen.template_problem:
+            raise ProbeFailed(f"the host {seen.template_problem}")
+        if not seen.templates_exchanged:
+            raise NotChecked("the host found no template, and had not published its own when the guest started")
+        return "a template has passed between the host and the bucket, so later hosts need not boot one"
 
     def _huge_pages(self) -> str:
         seen = self._inspection

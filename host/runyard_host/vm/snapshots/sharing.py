@@ -31,6 +31,10 @@ class TemplateSharing:
     def __init__(self, transfers: Transfers) -> None:
         self.ask: AskAboutTemplate | None = None
         """Nothing is shared without this."""
+        self.exchanged = 0
+        """This counts the templates that this host has fetched or published."""
+        self.problem = ""
+        """This says why the last exchange that failed did so."""
         self._transfers = transfers
         self._uploads: list[asyncio.Task[None]] = []
         self._closing: asyncio.Task[None] | None = None
@@ -46,9 +50,10 @@ class TemplateSharing:
                     access = _constant(found.access)
                     manifest = await self._transfers.get_manifest(access, found.stored, TemplateManifest)
                     await self._download(access, manifest, state, disk, image, size)
+                    self.exchanged += 1
                     return True
         except FAILURES as error:
-            log.warning("could not fetch a template, and will boot one instead: %r", error)
+            self._note(f"could not fetch a template, and will boot one instead: {error!r}")
             for file in (state, disk):
                 file.unlink(missing_ok=True)
         return False
@@ -103,8 +108,13 @@ class TemplateSharing:
                 manifest = TemplateManifest(state=states.result(), disk=layer)
                 stored = await self._transfers.put_manifest(access, manifest)
                 await ask(TemplateRequest(step="publish", key=key, stored=stored))
+                self.exchanged += 1
         except FAILURES as error:
-            log.warning("could not share a template with other hosts: %r", error)
+            self._note(f"could not share a template with other hosts: {error!r}")
+
+    def _note(self, problem: str) -> None:
+        log.warning("%s", problem)
+        self.problem = problem
 
 
 def _constant(access: Access) -> GetAccess:

@@ -32,6 +32,10 @@ class Inspection(Message):
     image_whole: bool
     image_problem: _Problem = ""
     """Why the image's blocks do not arrive, or why a read of one has failed."""
+    templates_exchanged: _Count = 0
+    """The host has fetched this many templates from the bucket, or published them there."""
+    template_problem: _Problem = ""
+    """This says what the host could not do with a shared template, in words that follow the host's name."""
     tools: list[Annotated[str, Field(max_length=100)]] = Field(default=[], max_length=MAX_TOOLS)
     """The image's build has installed these tools."""
     tools_problem: _Problem = ""

@@ -80,7 +80,7 @@ async def publish(plane, booted):
 
 async def test_a_later_host_gets_the_same_template_on_top_of_its_own_image(plane, booted, tmp_path):
     assert not (await fetch(plane, tmp_path))[0]
-    await publish(plane, booted)
+    assert (await publish(plane, booted)).exchanged == 1
 
     found, state, disk = await fetch(plane, tmp_path)
 
