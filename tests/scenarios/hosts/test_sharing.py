@@ -5,7 +5,7 @@ import pytest
 from runyard.planning.scheduling.relieve import BUY_AFTER, MOVE_AFTER
 from runyard.planning.scheduling.turnover import LONGEST_WAIT
 from runyard.protocol.usage import Pressure
-from runyard.records import Host, Runner
+from runyard.records import Host, Runner, ScaleSetStatus
 from runyard_local.world.host.machines import Appetite
 from tests.scenarios.stories import back_to_zero, config, host_of, running, sizes, story, succeed
 
@@ -113,6 +113,30 @@ async def test_the_last_jobs_of_a_busy_burst_get_hosts_only_if_no_other_ends_soo
     assert sum(job.state != "running" for job in jobs) == waiting
 
     await world.until(lambda: running(jobs), 90)
+
+
+@story
+async def test_the_wait_for_a_job_to_end_is_the_reason_only_once_no_host_is_booting(world):
+    site = await with_short_jobs(world, Appetite(), {})
+    world.queue("small", 1200, count=12)
+
+    for seconds, reason in ((20, "is booting"), (80, "has a job that should soon end")):
+        await world.wait(seconds)
+        assert site.all(ScaleSetStatus)[0].wait.detail.endswith(reason)
+
+
+@story
+async def test_no_job_waits_for_another_to_end_if_its_set_has_several_providers(world):
+    providers = [{"name": name, "host_vcpus": [4]} for name in ("spot", "other")]
+    world.install(config({"max_runners": 20, "providers": ["spot", "other"]}, providers=providers))
+    world.environment.appetite = lambda machine: Appetite()
+    world.step = 5
+    await succeed(world, world.queue("small", 200, count=4))
+    await back_to_zero(world)
+
+    jobs = world.queue("small", 1200, count=12)
+
+    await world.until(lambda: running(jobs), LONGEST_WAIT - 10)
 
 
 @story

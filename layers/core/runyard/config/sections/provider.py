@@ -130,7 +130,7 @@ class Provider(Section):
     """An empty host is kept for this many minutes.
 
     If it is unset, `demand` keeps a host for guests for 15 s, and also keeps or buys the capacity that recent jobs
-    used. Any other host is kept for one minute.
+    used, and lets the last jobs of a busy burst wait for others to end. Any other host is kept for one minute.
     """
     quiet_hours: Hours | None = None
     """In these hours, such as `22:00-06:00`, empty hosts are released at once."""

@@ -125,13 +125,15 @@ class RunnerScheduler:
                 any(self._pools[each.provider.name].keep_a_host(each) for each in self._in_order(counts))
             return None, held
         refusals: list[tuple[RunnerTemplate, WaitReason]] = []
-        for template in self._in_order(counts):
+        templates, jobs = self._in_order(counts), min(counts.desired, counts.jobs) if for_jobs else 0
+        for template in templates:
             pool = self._pools[template.provider.name]
             found = (
                 pool.closed
                 or template.missing
                 or self._backing_off(counts, template)
-                or pool.claim(template, remaining, jobs=min(counts.desired, counts.jobs) if for_jobs else 0)
+                # A job that waited on one provider might leave the room of another idle.
+                or pool.claim(template, remaining, jobs=jobs, may_wait=len(templates) == 1)
             )
             if isinstance(found, HostView) or found.cause == "host_booting":
                 return template, found

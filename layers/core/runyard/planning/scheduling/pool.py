@@ -116,12 +116,15 @@ class Pool:
             return True
         return False
 
-    def claim(self, template: RunnerTemplate, remaining: int, *, jobs: int = 0) -> HostView | WaitReason:
+    def claim(
+        self, template: RunnerTemplate, remaining: int, *, jobs: int = 0, may_wait: bool = False
+    ) -> HostView | WaitReason:
         """Takes room for a runner. Gives the host where it can start now, or else what it waits for.
 
         Room was found, though not yet, if the cause is `host_booting`. `remaining` counts this runner and those like
         it that follow. If the runner is for a queued job, `jobs` is the number that its set has, queued or running.
-        Such a runner is packed more tightly if that saves it most of a boot, and may wait for another job to end.
+        Such a runner is packed more tightly if that saves it most of a boot. With `may_wait`, it may also wait for
+        another job to end.
         """
         if self.at_max_runners:
             return self.runner_limit
@@ -134,12 +137,13 @@ class Pool:
         if slot and slot.view:
             self.take(slot, charge)
             return slot.view
-        to_buy = remaining - (0 if coming else self._jobs_to_wait(charge, jobs))
+        to_buy = remaining - (self._jobs_to_wait(charge, jobs) if may_wait and not coming else 0)
         if to_buy > 0:
             return self._claim_coming_room(coming, charge, to_buy)
         self.waiting = True
         self.runners += 1
-        return _room_to_come(self.provider.name, "has a job that should soon end")
+        all_ready = all(each.view and each.view.ready for each in self.slots)
+        return _room_to_come(self.provider.name, "has a job that should soon end" if all_ready else "is booting")
 
     def _jobs_to_wait(self, charge: Charge, jobs: int) -> int:
         """Returns how many jobs are left to wait for others to end, although hosts could be bought for them."""
