@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 from types import NoneType
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import pytest
 from hypothesis import given
@@ -31,8 +31,46 @@ def holds(new, old):
     return new == old
 
 
+def declared_fields(annotation):
+    """Yields the name of each field that a value of this type can store, at any depth."""
+    if not isinstance(annotation, type):
+        fields = {}
+    elif issubclass(annotation, BaseModel):
+        fields = {name: field.annotation for name, field in annotation.model_fields.items() if not field.exclude}
+    else:
+        fields = get_type_hints(annotation) if hasattr(annotation, "_fields") else {}
+    yield from (f"{annotation.__name__}.{name}" for name in fields)
+    for each in (*get_args(annotation), *fields.values()):
+        yield from declared_fields(each)
+
+
+def stored_fields(value, stored):
+    """Yields the name of each field of the value that its stored JSON holds, and so that no default has filled in."""
+    if hasattr(value, "_fields"):  # A named tuple is stored as a list, which may lack the later fields.
+        stored = dict(zip(value._fields, stored, strict=False))
+    if isinstance(value, BaseModel) or hasattr(value, "_fields"):
+        for name, inner in stored.items():
+            if inner is not None:
+                yield f"{type(value).__name__}.{name}"
+                yield from stored_fields(getattr(value, name), inner)
+    elif isinstance(stored, dict):
+        yield from stored_fields([*value.values()], [*stored.values()])
+    elif isinstance(stored, list):
+        for pair in zip(value, stored, strict=True):
+            yield from stored_fields(*pair)
+
+
 def test_each_kind_of_item_has_a_sample():
     assert set(map(kind, ITEMS)) == KINDS.keys()
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_each_field_of_each_kind_is_in_a_sample(name):
+    items = [item for item in ITEMS if kind(item) == name]
+
+    sampled = {field for item in items for field in stored_fields(decode(item), json.loads(item["data"]["S"]))}
+
+    assert set(declared_fields(KINDS[name])) - sampled == set(), "add an item with these fields in a new sample file"
 
 
 @pytest.mark.parametrize("item", ITEMS, ids=kind)
