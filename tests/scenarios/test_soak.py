@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -10,10 +11,15 @@ from runyard.caches import access as cache_access
 from runyard.caches import storage as cache_storage
 from runyard.caches import sweep as cache_sweep
 from runyard.caches.storage import CacheStorage, StoredEntry
+from runyard.caches.tokens import TokenVerifier
 from runyard.disks import trust
 from runyard.disks.sweeping import DiskSweeper
+from runyard.github.errors import SessionConflict
+from runyard.host_api import floods
+from runyard.host_api.joining import JoinService
 from runyard.host_api.volumes import Volumes
 from runyard.listening.job_identities import JobIdentities
+from runyard.listening.poller import Poller
 from runyard.planning import planner
 from runyard.planning.demand import backlog, desired_counts
 from runyard.planning.hosts import orders, release
@@ -21,11 +27,13 @@ from runyard.planning.hosts.groups import Groups
 from runyard.planning.hosts.purchase import Buyer
 from runyard.planning.machines import removal, reruns, volumes
 from runyard.planning.model.host_view import HostView
-from runyard.planning.model.room import Sharing
+from runyard.planning.model.room import Room, Sharing
 from runyard.planning.scheduling import consolidate, relieve
 from runyard.protocol.messages import Start
+from runyard.rate import Rate
 from runyard.reconciling import reconciler
 from runyard.records import HostSession, JoinToken, Volume
+from runyard.resources import Resources
 from runyard_host.machines.saver import Saver
 from runyard_host.machines.supervisor import Supervisor
 from runyard_host.services.cache import chunks
@@ -144,6 +152,26 @@ def lend_the_whole_repository(patch):
     )
 
 
+def lend_writes_to_the_whole_repository(patch):
+    original = cache_storage.session_policy
+    patch.setattr(
+        cache_storage,
+        "session_policy",
+        lambda arn, grant: original(arn, grant.model_copy(update={"writes": grant.repository})),
+    )
+
+
+def let_readers_write(patch):
+    """Gives a job that may only read a scope of its own. The loan reaches no other job's entry, so it looks sound."""
+    original = TokenVerifier.verify
+
+    async def verify(self, site, token):
+        rights = await original(self, site, token)
+        return rights if rights.writes else rights._replace(reads=[token, *rights.reads], writes=token)
+
+    patch.setattr(TokenVerifier, "verify", verify)
+
+
 def take_every_result_for_success(patch):
     original = JobIdentities._store_result
     patch.setattr(
@@ -188,6 +216,15 @@ def never_spend_tokens(patch):
     patch.setattr(JoinToken, "but", lambda self, revision=0, **_: self.model_copy(update={"revision": revision}))
 
 
+def take_expired_tokens(patch):
+    original = JoinService._join_by_token
+    patch.setattr(
+        JoinService,
+        "_join_by_token",
+        lambda self, request: original(replace(self, clock=lambda: self.clock() - 60), request),
+    )
+
+
 def forget_revocations(patch):
     original = HostSession.but
     patch.setattr(HostSession, "but", lambda self, revoked_by=None, **changes: original(self, **changes))
@@ -204,6 +241,17 @@ def serve_as_a_standby(patch):
     patch.setattr(desired_counts, "_set_desired", set_desired)
 
 
+def stand_by_for_good(patch):
+    original = Poller._confirm
+
+    async def confirm(self):
+        if self.demand.status == "held":
+            raise SessionConflict("The session is still held.")
+        return await original(self)
+
+    patch.setattr(Poller, "_confirm", confirm)
+
+
 def rerun_every_failure(patch):
     patch.setattr(removal, "LOST", (*removal.LOST, "job_completed"))
 
@@ -213,8 +261,24 @@ def count_on_swap(patch):
     patch.setattr(Sharing, "of", lambda ram, swap, group: original(ram, 2 * ram, group))
 
 
+def count_swap_as_ram(patch):
+    original = Room.holds
+
+    def holds(self, *arguments, **options):
+        if self.sharing:
+            self = self._replace(whole=Resources(1000, self.sharing.promised, self.whole.disk))
+        return original(self, *arguments, **options)
+
+    patch.setattr(Room, "holds", holds)
+
+
 PLANTED = {
     "a host without swap is packed beyond its memory": (count_on_swap, "sharing could kill a job"),
+    "dedicated machines are packed into swap": (
+        count_swap_as_ram,
+        "dedicated memory .* is overcommitted",
+        "lowered limit",
+    ),
     "the capacity is always max_runners": (
         lambda patch: patch.setattr(planner, "set_capacities", lambda *_: None),
         "failed for want of a runner",
@@ -256,6 +320,8 @@ PLANTED = {
         "left over: .*object",
     ),
     "cache credentials read every branch": (lend_the_whole_repository, "was lent .* outside its scope", "cache"),
+    "cache credentials write every branch": (lend_writes_to_the_whole_repository, "was lent s3:PutObject", "cache"),
+    "a stranger's job saves to the cache": (let_readers_write, "has written .* outside its scope", "cache"),
     "all branches share one cache scope": (
         lambda patch: patch.setattr(cache_access, "short_hash", lambda text: "0" * 32),
         "outside its scope",
@@ -279,8 +345,14 @@ PLANTED = {
     "abandoned uploads are never swept": (keep_abandoned_uploads, "orphaned: .*/data/", "cache"),
     "pressure moves a job for which there is no room": (relieve_without_room, "sharing has killed", "crowd"),
     "a token can be used twice": (never_spend_tokens, "one token has admitted", "tokens"),
+    "a token is good for a minute too long": (take_expired_tokens, "an expired token has admitted", "tokens"),
+    "the limit for floods is below an agent's own rate": (
+        lambda patch: patch.setattr(floods, "FLOOD_RATE", Rate(per_second=0.1, burst=10)),
+        "an honest host was taken for a flood",
+    ),
     "a revocation is not stored": (forget_revocations, "still served", "tokens"),
     "a standby keeps its own reserve": (serve_as_a_standby, "a standby has started", "standby"),
+    "a standby never asks for the session again": (stand_by_for_good, "the standby did not take over", "standby"),
     "a job that fails by itself is re-run": (rerun_every_failure, "was re-run although it failed", "re-runs"),
     "lost jobs are forgotten": (
         lambda patch: patch.setattr(reruns, "note_loss", lambda *_: None),
