@@ -1,6 +1,7 @@
 """The CPU time of every command, with 8 and with 2,000 runners, through the real `api` handler on loopback.
 
 Each runs as a process of its own, reads runyard.yaml and looks up the stack, as it does for a user.
+The Actions cache has as many entries as there are runners.
 """
 
 import argparse
@@ -21,9 +22,13 @@ from contextlib import contextmanager, redirect_stdout
 from multiprocessing import get_context
 from pathlib import Path
 
+from runyard.operator_api.disks import ID_DIGITS
 from runyard.operator_api.workspaces.owners import owner_of
+from runyard.protocol.cache import ROOT, data_prefix, entry_name, use_marker
 from runyard.protocol.messages import Diagnostics
-from runyard.records import Catalog, Demand, Host, MachineDiagnostics, Runner, Workspace, WorkspaceStatus
+from runyard.protocol.storage import StoredImage
+from runyard.records import CacheScope, Catalog, Demand, Host, MachineDiagnostics, Runner, Workspace, WorkspaceStatus
+from runyard.records.disks import DiskOwner, KeptDisk
 from runyard_cli.api import local_address
 from runyard_cli.commands.doctor.before import BOOTSTRAP_PARAMETER
 from runyard_cli.main import COMMANDS, load
@@ -61,6 +66,9 @@ TIMED = [
     "jobs ls --since 2d",
     "image ls",
     "disks ls",
+    "disks rm {disk}",
+    "cache ls acme/app",
+    "cache rm acme/app --all",
     "scale-sets ls",
     "scale-sets inspect small",
     "providers ls",
@@ -105,9 +113,6 @@ ELSEWHERE = {
     "local reclaim": "needs a host of the stack that `local up` runs",
     "selftest": "buys hosts and waits for them, and prints how long they took",
     "image build": "builds a guest's whole system, as root; see docs/images.md",
-    "disks rm": "needs a disk that a job has published, and loads what `disks ls` does",
-    "cache ls": "lists a repository's objects in the bucket, for at most 20 s",
-    "cache rm": "lists as `cache ls` does, and then deletes",
     "runners proxy": "carries an SSH session; see the benchmark `relay`",
     "workspace proxy": "carries an SSH session; see the benchmark `relay`",
 }
@@ -148,6 +153,21 @@ def untimed():
     return [each for each in every if not any(f"{line} ".startswith(f"{each} ") for line in (*TIMED, *ELSEWHERE))]
 
 
+def _fill_cache(site, entries):
+    site.put(scope := CacheScope(key=f"{ROOT}1/main/", repository="acme/app", ref="refs/heads/main", expires_at=1e10))
+    for number in range(entries):
+        manifest = entry_name(scope.key, "version", f"npm-{number:064x}")
+        site.bucket.sizes |= {manifest: 200, f"{data_prefix(manifest)}chunk": 1 << 20, use_marker(manifest): 0}
+
+
+def _keep_disk(site, set_key, now):
+    """Returns the id of a disk that a job has published."""
+    owner = DiskOwner(set_key=set_key, repository="acme/app", workflow=".github/workflows/ci.yml", job="build")
+    head = StoredImage(manifest="1/map", sha256="0" * 64, objects=[], size=1 << 30)
+    site.put(disk := KeptDisk(key="a" * 32, owner=owner, head=head, published_at=now, used_at=now))
+    return disk.key[:ID_DIGITS]
+
+
 def _furnish(site):
     """Gives each command something to work on, and returns the names that they need."""
     state, config, now = site.state, site.config, time.time()
@@ -175,7 +195,9 @@ def _furnish(site):
     (site.root / "runyard.yaml").write_text(json.dumps(site.settings))
     (site.root / "bin").mkdir()
     (site.root / "bin/ssh").symlink_to(shutil.which("true"))
-    return {"host": state.all(Host)[0].key, "runner": runner.key, "repository": site.github.config_url("acme/app")}
+    _fill_cache(site, len(state.all(Runner)))
+    names = {"host": state.all(Host)[0].key, "runner": runner.key, "disk": _keep_disk(site, runner.set_key, now)}
+    return names | {"repository": site.github.config_url("acme/app")}
 
 
 @contextmanager
@@ -253,6 +275,7 @@ def timed(runners, lines, moto_url):
                 environment = user | ({} if line.startswith("synth") else {"HOME": str(site.root)})
                 words = line.format(runners=runners, **names).split()
                 seconds = _cpu("-m", "runyard_cli", *words, input=inputs.get(line, ""), env=environment, cwd=site.root)
+                assert not (line.startswith("cache rm") and site.bucket.sizes), "`cache rm` has left objects"
                 times[line] = round(seconds, 2), round(sum(spent), 2)
     return times
 

@@ -67,5 +67,6 @@ def installed(runners, **settings):
                 settings=usual | settings,
                 github=github,
                 aws=server,
+                bucket=aws.bucket,
                 put=put,
             )

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 from runyard_local.standins.serving import Request, Response
+from tests.benchmarks.rig.bucket import Bucket
 from tests.benchmarks.rig.table import ConditionFailed, Table
 
 STACK_ID = "arn:aws:cloudformation:us-east-1:000000000000:stack/runyard/id"
@@ -59,6 +60,7 @@ class Services:
     def __init__(self, autoscaling, token):
         self.counts = Counter()
         self.table = Table(self.count)
+        self.bucket = Bucket()
         self._autoscaling = autoscaling
         self._token = token
 
@@ -102,8 +104,10 @@ class Services:
             delivered = self.post(path.rpartition("/")[2], request.body.decode())
             return "gateway", _ok({}) if delivered else _error(410, "GoneException")
         if request.path.startswith("/bucket"):
+            if request.method == "POST":
+                return "queue", self.bucket.delete(request.body)
             self.count("bucket_lists")
-            return "queue", Response(200, b"<ListBucketResult><IsTruncated>false</IsTruncated></ListBucketResult>")
+            return "queue", self.bucket.list(request.query)
         if b"Action=AssumeRole" in request.body:
             self.count("role_sessions")
             return "queue", Response(200, _CREDENTIALS)

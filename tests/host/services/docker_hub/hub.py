@@ -48,13 +48,13 @@ class Hub:
         self.status_for_strangers = None
         self.damaging = False
 
-    async def push(self, repository, tag, files=None, layers=2):
+    async def push(self, repository, tag, files=None, layers=2, compression=1):
         """Returns the image's manifest, configuration and layers, by digest and in that order."""
         noise = random.Random(f"{repository}:{tag}:{files}")
         archives = [_tar(files or {f"file-{number}": noise.randbytes(1_500_000)}) for number in range(layers)]
         rootfs = {"type": "layers", "diff_ids": [digest_of(archive) for archive in archives]}
         config = json.dumps({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs}).encode()
-        blobs = [config, *(gzip.compress(archive, 1, mtime=0) for archive in archives)]
+        blobs = [config, *(gzip.compress(archive, compression, mtime=0) for archive in archives)]
         types = ["config.v1+json", *["layer.v1.tar+gzip"] * layers]
         described = [
             {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest_of(blob), "size": len(blob)}
