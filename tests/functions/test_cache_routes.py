@@ -1,15 +1,18 @@
 """Lists and removes the Actions cache's entries through the `api` handler, with moto as the bucket."""
 
 import json
+import time
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
-from runyard.operator_api import caches
+from runyard.caches import storage
 from runyard.protocol.cache import ROOT, data_prefix, escape_key
 from runyard.records import CacheScope
 from runyard_functions import api
 from runyard_functions.common.listings import parse_objects
+from runyard_functions.routes import caches as routes
 from tests.functions.deployed import sample
 
 MAIN, BRANCH = f"{ROOT}1/main/", f"{ROOT}1/branch/"
@@ -26,6 +29,22 @@ def bucket(site, monkeypatch):
         s3.put_object(Bucket=name, Key=(manifest := f"{folder}/{escape_key(key)}"), Body=b"m")
         s3.put_object(Bucket=name, Key=f"{data_prefix(manifest)}chunk", Body=b"content")
     return name
+
+
+@pytest.fixture
+def slow_s3(site, bucket, monkeypatch):
+    """Returns a function that makes each request of one kind take so many seconds on the call's clock."""
+    clock = SimpleNamespace(now=time.monotonic(), monotonic=lambda: clock.now)
+    for module in (storage, routes):
+        monkeypatch.setattr(module, "time", clock)
+
+    def slow(operation, seconds):
+        def wait(**_):
+            clock.now += seconds
+
+        site.dependencies.client("s3").meta.events.register(f"after-call.s3.{operation}", wait)
+
+    return slow
 
 
 def ask(site, method, path, **values):
@@ -58,8 +77,8 @@ def test_a_repository_that_has_not_used_the_cache_is_not_found(site):
     assert answer["error"].startswith("no job of acme/other has used the cache")
 
 
-def test_a_listing_that_runs_out_of_time_removes_nothing_and_names_the_prefix(site, bucket, monkeypatch):
-    monkeypatch.setattr(caches, "LISTING_PATIENCE", 0)
+def test_a_listing_that_runs_out_of_time_removes_nothing_and_names_the_prefix(site, bucket, slow_s3):
+    slow_s3("ListObjectsV2", 16)
     events = site.dependencies.client("s3").meta.events
     events.register("provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=3))
 
@@ -68,6 +87,30 @@ def test_a_listing_that_runs_out_of_time_removes_nothing_and_names_the_prefix(si
     assert status == 409
     assert answer["error"].startswith(f"s3://{bucket}/{ROOT}1/ has too many objects to list in time; use ")
     assert site.moto.client("s3").list_objects_v2(Bucket=bucket)["KeyCount"] == 6
+    assert len(listed(site)) == 3, "A call that only lists keeps no time for removals."
+
+
+def test_the_prefixes_of_a_repository_that_was_made_again_share_one_deadline(site, slow_s3):
+    for number in (2, 3):
+        site.put(CacheScope(key=f"{ROOT}{number}/main/", repository="acme/app", ref="refs/heads/main", expires_at=1e10))
+    slow_s3("ListObjectsV2", 12)
+
+    assert ask(site, "GET", "/read/cache-entries", repository="acme/app")[0] == 409
+
+
+@pytest.mark.parametrize(("seconds", "removed", "objects_left"), [(2.5, 2, 2), (4, 1, 4), (9, 1, 5)])
+def test_a_removal_gets_the_time_that_its_listing_left_and_says_what_remains(
+    site, bucket, slow_s3, monkeypatch, seconds, removed, objects_left
+):
+    monkeypatch.setattr(storage, "REMOVAL_BATCH", 1)
+    slow_s3("ListObjectsV2", 14)
+    slow_s3("DeleteObjects", seconds)
+
+    _, answer = ask(site, "POST", "/operate/cache/remove", repository="acme/app")
+
+    assert answer["message"] == f"Removed {removed} of the 3 matching entries of acme/app; run this again for the rest."
+    assert site.moto.client("s3").list_objects_v2(Bucket=bucket)["KeyCount"] == objects_left
+    assert len(listed(site)) == 3 - removed
 
 
 def test_the_functions_read_the_same_listing_as_botocore(site, bucket):

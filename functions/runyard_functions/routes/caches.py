@@ -1,5 +1,7 @@
 """The routes for the Actions cache."""
 
+import time
+
 from runyard.caches.storage import CacheStorage
 from runyard.operator_api import caches
 from runyard.operator_api.caches import EntryQuery
@@ -20,7 +22,7 @@ def list_entries() -> Reply:
 def remove_entries() -> Reply:
     call, body = receive(router, EntryQuery)
     logger.info("Removing cache entries", by=call.caller, query=body.model_dump())
-    return call.reply(caches.remove(call.store, _storage(call), body, call.now()))
+    return call.reply(caches.remove(call.store, _storage(call, caches.KEPT_FOR_REMOVAL), body, call.now()))
 
 
 @router.get("/read/cache-use")
@@ -35,5 +37,6 @@ def list_use() -> Reply:
     return call.reply(caches.of_period(call.store, query, call.now()))
 
 
-def _storage(call: Call) -> CacheStorage:
-    return CacheStorage(call.dependencies.client("s3"), call.dependencies.settings.bucket, caches.LISTING_PATIENCE)
+def _storage(call: Call, kept_for_removal: float = 0) -> CacheStorage:
+    deadline = time.monotonic() + caches.PATIENCE
+    return CacheStorage(call.dependencies.client("s3"), call.dependencies.settings.bucket, deadline, kept_for_removal)

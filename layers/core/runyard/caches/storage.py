@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 MAX_MANIFEST_BYTES = 8 << 20
 """This is enough for the most blocks that an entry may have."""
+REMOVAL_BATCH = 1000
+"""S3 deletes this many objects in one request."""
 
 
 @dataclass
@@ -64,25 +66,29 @@ def session_policy(bucket_arn: str, grant: Grant) -> dict[str, Any]:
 class CacheStorage:
     """The cache's part of the installation's bucket."""
 
-    def __init__(self, s3: "S3Client", bucket: str, patience: float = math.inf) -> None:
-        """A listing of entries raises `TimeoutError` if it has more pages to read after `patience` seconds."""
-        self._s3, self._bucket, self._patience = s3, bucket, patience
+    def __init__(self, s3: "S3Client", bucket: str, deadline: float = math.inf, kept_for_removal: float = 0) -> None:
+        """The deadline is a time of `time.monotonic`. Listings of entries end `kept_for_removal` seconds before it."""
+        self._s3, self._bucket = s3, bucket
+        self._deadline, self._listing_deadline = deadline, deadline - kept_for_removal
 
     async def folders(self, prefix: str) -> list[str]:
         pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/")
         return await asyncio.to_thread(lambda: [x["Prefix"] for page in pages for x in page.get("CommonPrefixes", [])])
 
     async def entries(self, repository: str) -> list[StoredEntry]:
-        """Returns everything under a repository's prefix, the most recently used first."""
+        """Returns everything under a repository's prefix, the most recently used first.
+
+        It raises `TimeoutError` if it has a page to read after the deadline for listings.
+        """
         return await asyncio.to_thread(self._entries, repository)
 
     def _entries(self, repository: str) -> list[StoredEntry]:
         by_data: dict[str, StoredEntry] = defaultdict(StoredEntry)
         markers: dict[str, float] = {}
-        deadline = time.monotonic() + self._patience
+        self._check_time_to_list(repository)
         for page in self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=repository):
-            if page.get("IsTruncated") and time.monotonic() >= deadline:
-                raise TimeoutError(f"s3://{self._bucket}/{repository} has too many objects to list in time")
+            if page.get("IsTruncated"):
+                self._check_time_to_list(repository)
             for each in page.get("Contents", []):
                 name, at = each["Key"], each["LastModified"].timestamp()
                 if name.startswith(use_markers_prefix(repository)):
@@ -103,6 +109,10 @@ class CacheStorage:
                 entry.others.append(marker)
         strays = [StoredEntry(used_at=at, others=[name]) for name, at in markers.items()]
         return sorted([*by_data.values(), *strays], key=lambda entry: -entry.used_at)
+
+    def _check_time_to_list(self, repository: str) -> None:
+        if time.monotonic() >= self._listing_deadline:
+            raise TimeoutError(f"s3://{self._bucket}/{repository} has too many objects to list in time")
 
     async def without_spare_chunks(self, entry: StoredEntry) -> list[StoredEntry]:
         """Returns the entry and then, as an upload that was not committed, any chunks that its manifest does not name.
@@ -131,6 +141,23 @@ class CacheStorage:
         """Removes the manifests first, so that no job finds an entry that has lost its chunks."""
         await self.remove_objects(entry.manifest for entry in entries if entry.manifest)
         await self.remove_objects(name for entry in entries for name in entry.others)
+
+    async def remove_in_time(self, entries: list[StoredEntry]) -> int:
+        """Removes entries in their order until the deadline, and returns how many have lost their manifests.
+
+        If the deadline leaves some of their chunks, the sweep takes those for an upload that was not committed.
+        """
+        removed = 0
+        while removed < len(entries) and time.monotonic() < self._deadline:
+            batch = entries[removed : removed + REMOVAL_BATCH]
+            await self.remove_objects(entry.manifest for entry in batch if entry.manifest)
+            removed += len(batch)
+            others = [name for entry in batch for name in entry.others]
+            for at in range(0, len(others), REMOVAL_BATCH):
+                if time.monotonic() >= self._deadline:
+                    break
+                await self.remove_objects(others[at : at + REMOVAL_BATCH])
+        return removed
 
     async def remove_objects(self, names: Iterable[str]) -> None:
         await S3Bucket(self._s3, self._bucket).delete("", list(names))

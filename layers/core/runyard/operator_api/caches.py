@@ -18,11 +18,11 @@ if TYPE_CHECKING:  # The command imports this module, and has no need of boto3.
     from runyard.caches.storage import CacheStorage, StoredEntry
 
 MAX_LISTED = 2000
-MAX_REMOVED = 5000
-"""One call removes at most this many entries, to end within the API's time."""
 MAX_READ = 5000
-LISTING_PATIENCE = 20
-"""A listing gets this many of the 29 seconds after which the gateway gives up on a call."""
+PATIENCE = 22
+"""A call begins no request to S3 after this many seconds, so that its last can end within the gateway's 29."""
+KEPT_FOR_REMOVAL = 7
+"""A call that removes entries must finish listing them while this many of its seconds are left."""
 
 
 class EntryQuery(Request):
@@ -108,10 +108,10 @@ async def entries(store: Store, storage: "CacheStorage", query: EntryQuery) -> E
 
 async def remove(store: Store, storage: "CacheStorage", query: EntryQuery, now: float) -> ChangeResult:
     found = [each.entry for each in await _matching(store, storage, query)]
-    await storage.remove(found[:MAX_REMOVED])
-    rest = "; run this again for the rest" if len(found) > MAX_REMOVED else ""
-    message = f"Removed {len(found[:MAX_REMOVED])} of the {len(found)} matching entries of {query.repository}{rest}."
-    return ChangeResult(name=query.repository, changed=bool(found), message=message, at=now)
+    removed = await storage.remove_in_time(found)
+    rest = "; run this again for the rest" if removed < len(found) else ""
+    message = f"Removed {removed} of the {len(found)} matching entries of {query.repository}{rest}."
+    return ChangeResult(name=query.repository, changed=bool(removed), message=message, at=now)
 
 
 async def of_runner(store: Store, name: str) -> CacheSummary:
