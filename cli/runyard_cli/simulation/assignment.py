@@ -12,10 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from runyard.planning.demand.backlog import QUEUE_TIMEOUT
 from runyard_cli.simulation.results import SimulatedJob
 
-QUEUE_TIMEOUT = 86_400
-"""GitHub cancels a job that has waited this many seconds."""
 ASSIGNMENT_TIMEOUT = 300
 """GitHub takes an assigned job back if no runner has taken it after this many seconds."""
 REASSIGNMENT_DELAYS = (1, 2, 4)

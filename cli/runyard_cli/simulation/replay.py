@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 from runyard.config import Config
 from runyard.planning import Plan, plan, settle
+from runyard.planning.demand.backlog import QUEUE_TIMEOUT
 from runyard.planning.demand.desired_counts import capacity
 from runyard.planning.model import actions as a
 from runyard.planning.preview import OFFLINE, deployed
@@ -25,7 +26,7 @@ from runyard.planning.scheduling.place import MAX_STARTS
 from runyard.protocol.messages import SPOT_NOTICE, MachineReport, MachineSpec, Orders
 from runyard.protocol.storage import Commit, StoredImage
 from runyard.records import Demand, Host, Job, RunnerJob, SpotNotice, Volume
-from runyard_cli.simulation.assignment import QUEUE_TIMEOUT, Assignments
+from runyard_cli.simulation.assignment import Assignments
 from runyard_cli.simulation.assumptions import Assumptions
 from runyard_cli.simulation.contention import Contention, RunningJob
 from runyard_cli.simulation.fleet import NEVER, ReplayedHost, SimulatedFleet

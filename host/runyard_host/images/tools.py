@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from runyard.config.sections.disks import TOOL_CACHE
 from runyard.config.sections.tools import Tool
 from runyard_host.images.commands import BuildError, run_inside
 from runyard_host.images.tool_downloads import Downloaded, check_budget, download, fill
 from runyard_host.vm.guest import environment
 
-TOOL_CACHE = "/opt/hostedtoolcache"
 PARALLEL_DOWNLOADS = 8
 MAX_CAUSE = 300
 BUDGET = 3600

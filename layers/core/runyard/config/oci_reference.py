@@ -6,9 +6,10 @@ from typing import NamedTuple, Self
 DOCKER_HUB = "docker.io"
 
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+REPOSITORY = rf"{_COMPONENT}(?:/{_COMPONENT})*"
 _REFERENCE = re.compile(
     r"(?:(?P<registry>(?:localhost|[\w-]+(?:\.[\w-]+)+|[\w-]+(?=:))(?::\d{1,5})?)/)?"
-    rf"(?P<repository>{_COMPONENT}(?:/{_COMPONENT})*)"
+    rf"(?P<repository>{REPOSITORY})"
     r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
     re.ASCII,
 )

@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 
 from pydantic import Field
 
+from runyard.config import oci_reference
 from runyard.protocol.base import Message
 from runyard.protocol.storage import Access
 
@@ -31,8 +32,7 @@ MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.v2+json",
 )
 
-_COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-REPOSITORY = rf"{_COMPONENT}(?:/{_COMPONENT})*"
+REPOSITORY = oci_reference.REPOSITORY
 MAX_REPOSITORY = 255
 DIGEST = r"sha256:[0-9a-f]{64}"
 TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}"

@@ -10,8 +10,8 @@ from runyard.config.units import Duration, Size, between, written
 
 BUILT_IN = ("docker", "git", "tools")
 MAX_DISKS = 16
+TOOL_CACHE = "/opt/hostedtoolcache"
 
-_TOOL_CACHE = "/opt/hostedtoolcache"
 _SYSTEM = (
     *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/var/run"),
     *("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/sbin", "/usr/local/bin"),
@@ -64,7 +64,7 @@ def _disk(value: Any) -> Any:
 
 
 def _separate(disks: list[Disk]) -> list[Disk]:
-    paths = [_TOOL_CACHE if disk.name == "tools" else disk.name for disk in disks]
+    paths = [TOOL_CACHE if disk.name == "tools" else disk.name for disk in disks]
     for inner, outer in permutations(paths, 2):
         if _is_within(inner, outer):
             raise ValueError(f"{inner} is already kept with {outer}; remove one of them")

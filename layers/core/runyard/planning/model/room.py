@@ -71,9 +71,6 @@ class Charge(NamedTuple):
         """This says whether the charge follows from a history of jobs."""
         return self.boot_ratio > 0
 
-    def without_history(self) -> "Charge":
-        return Charge.in_full(self.size, dedicated=bool(self.dedicated))
-
     def times(self, count: int) -> "Charge":
         return _new(Charge, [count * each for each in self])
 
