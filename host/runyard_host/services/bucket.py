@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 from xml.etree import ElementTree
@@ -14,6 +15,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from yarl import URL
 
+from runyard.config.units import MIB
 from runyard.protocol.storage import Access
 
 RETRY_PAUSES = (0.0, 0.1, 0.5, 2.0)
@@ -22,7 +24,10 @@ MAX_PAGES = 60
 LISTINGS_AT_ONCE = 32
 READ_COST = 0.1
 """S3 charges under a tenth as much for reading an object as for a write or a listing."""
+MAX_RANGES = 8
+MIN_RANGE_BYTES = 16 * MIB
 
+_PIECE = MIB // 2
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=3, sock_read=10)
 
 
@@ -73,6 +78,28 @@ class Bucket:
         # S3 answers 403 for a missing object when the caller may list only some prefixes.
         async with self._request("GET", name, expected=(403, 404)) as reply:
             yield reply.content if reply.ok else None
+
+    @contextlib.asynccontextmanager
+    async def reading_in_ranges(self, name: str) -> AsyncIterator[tuple[int, dict[int, AsyncIterator[bytes]]] | None]:
+        """Yields the object's size and its ranges by their offsets, or None if there is no such object.
+
+        Each range has a connection of its own, since S3 limits the speed of each. Read them side by side.
+        """
+        async with self._request("GET", name, expected=(403, 404)) as reply, contextlib.AsyncExitStack() as stack:
+            if not reply.ok:
+                yield None
+                return
+            size = reply.content_length or 0
+            length = max(MIN_RANGE_BYTES, math.ceil(size / MAX_RANGES))
+            ranges: dict[int, AsyncIterator[bytes]] = {0: _first_bytes(reply, length)}
+            for at in range(length, size, length):
+                ranges[at] = await stack.enter_async_context(contextlib.aclosing(self._range(name, at, length)))
+            yield size, ranges
+
+    async def _range(self, name: str, at: int, length: int) -> AsyncGenerator[bytes, None]:
+        async with self._request("GET", name, headers={"Range": f"bytes={at}-{at + length - 1}"}) as reply:
+            async for piece in _first_bytes(reply, length):
+                yield piece
 
     async def get(self, name: str) -> bytes | None:
         async with self.reading(name) as content:
@@ -147,3 +174,11 @@ class Bucket:
             if reply.status < 500 and reply.status != 409:
                 break
         raise BucketError(problem)
+
+
+async def _first_bytes(reply: aiohttp.ClientResponse, length: int) -> AsyncIterator[bytes]:
+    """Yields the body up to this length, and then hangs up on any more of it."""
+    while length and (piece := await reply.content.read(min(length, _PIECE))):
+        length -= len(piece)
+        yield piece
+    reply.release()

@@ -5,15 +5,20 @@ import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from runyard.config.units import MIB
 from runyard_host.services.docker_hub import Degraded
 from runyard_host.services.file_store import FileStore
+from runyard_host.storage.tasks import together
 
 CHUNK_BYTES = MIB
+
+Ranges = Mapping[int, AsyncIterable[bytes]]
+"""Content arrives as streams, each of which begins at the offset that is its key."""
 
 logger = logging.getLogger("runyard")
 
@@ -36,6 +41,28 @@ class Content:
     async def chunks(self) -> AsyncIterator[bytes]:
         for offset in range(0, self.size, CHUNK_BYTES):
             yield await asyncio.to_thread(os.pread, self.file.fileno(), CHUNK_BYTES, offset)
+
+
+class _Writer:
+    """Writes chunks from several threads, and hashes at once those that come in order."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._checksum, self._hashed = hashlib.sha256(), 0
+
+    def write(self, at: int, chunk: bytes) -> None:
+        with self._lock:
+            self._file.seek(at)
+            self._file.write(chunk)
+            if at == self._hashed:
+                self._checksum.update(chunk)
+                self._hashed += len(chunk)
+
+    def digest(self) -> str:
+        self._file.seek(self._hashed)
+        while chunk := self._file.read(CHUNK_BYTES):
+            self._checksum.update(chunk)
+        return f"sha256:{self._checksum.hexdigest()}"
 
 
 @dataclass
@@ -70,21 +97,25 @@ class ContentStore:
                 entry.task.cancel()
                 entry.task.add_done_callback(_close)
 
-    async def save(self, digest: str, chunks: AsyncIterable[bytes], limit: int, expected: int = 0) -> Content:
-        """Stores and opens content of up to `limit` bytes. A known size lets it refuse before it has read any."""
+    async def save(self, digest: str, limit: int, expected: int, ranges: Ranges) -> Content:
+        """Stores and opens content of up to `limit` bytes. An expected size lets it refuse before it has read any."""
         self._hold(digest, expected, limit)
-        size, checksum = 0, hashlib.sha256()
+        size = 0
         with self._files.create(_name(digest)) as file:
+            writer = _Writer(file)
 
-            def write(chunk: bytes) -> None:
-                checksum.update(chunk)
-                file.write(chunk)
+            async def copy(at: int, chunks: AsyncIterable[bytes]) -> None:
+                nonlocal size
+                async for chunk in chunks:
+                    size += len(chunk)
+                    self._hold(digest, max(size, expected), limit)
+                    await asyncio.to_thread(writer.write, at, chunk)
+                    at += len(chunk)
 
-            async for chunk in chunks:
-                size += len(chunk)
-                self._hold(digest, max(size, expected), limit)
-                await asyncio.to_thread(write, chunk)
-            if f"sha256:{checksum.hexdigest()}" != digest:
+            async with together() as group:
+                for at, chunks in ranges.items():
+                    group.create_task(copy(at, chunks))
+            if await asyncio.to_thread(writer.digest) != digest:
                 raise Damaged(f"what was read does not match {digest}")
         saved = self._files.open(_name(digest))
         assert saved

@@ -5,6 +5,7 @@ import base64
 import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 
 from runyard.config.reachability import Server
 from runyard.config.sections.docker_hub import HUB_URL
@@ -130,7 +131,7 @@ class Mirror:
         shared, content = SharedCopy(bucket, digest, usage), None
         try:
             async with asyncio.timeout(FETCH_DEADLINE):
-                if found := await shared.read_or_claim(lambda chunks: self._store.save(digest, chunks, limit)):
+                if found := await shared.read_or_claim(partial(self._store.save, digest, limit)):
                     return found
                 content = await self._download(caller, upstream, wanted)
                 return content
@@ -144,7 +145,7 @@ class Mirror:
         digest, limit = wanted.reference, MAX_BYTES[wanted.kind]
         # Docker Hub counts only manifests against a limit, so blobs need no login.
         if wanted.kind == "manifests" and (found := await self._with_login(caller, wanted)):
-            return await self._store.save(digest, _one_chunk(base64.b64decode(found.content)), limit)
+            return await self._store.save(digest, limit, 0, {0: _one_chunk(base64.b64decode(found.content))})
         if (usage := self.usage_of(caller)).fetched_bytes >= MAX_FETCHED_BYTES:
             raise Degraded(f"the mirror has already fetched {MAX_FETCHED_BYTES // GIB}GiB for this machine")
 
@@ -155,7 +156,7 @@ class Mirror:
                 yield chunk
 
         async with upstream.reading(wanted) as reply:
-            return await self._store.save(digest, counted(), limit, reply.content_length or 0)
+            return await self._store.save(digest, limit, reply.content_length or 0, {0: counted()})
 
     async def _with_login(self, caller: Caller, wanted: Wanted) -> FoundManifest | None:
         if not self._settings.has_login:

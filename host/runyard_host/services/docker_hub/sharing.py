@@ -8,13 +8,13 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 
 from pydantic import BaseModel, ValidationError
 
 from runyard.protocol.docker_hub import CLAIMS, CONTENT
 from runyard_host.services.bucket import Bucket, BucketError
-from runyard_host.services.docker_hub.content import CHUNK_BYTES, Content, Damaged
+from runyard_host.services.docker_hub.content import Content, Damaged, Ranges
 from runyard_host.services.usage import Usage
 
 CLAIM_LIFETIME = 15
@@ -42,7 +42,7 @@ class SharedCopy:
         self._damaged = False
         self._renewing: asyncio.Task[None] | None = None
 
-    async def read_or_claim(self, save: Callable[[AsyncIterable[bytes]], Awaitable[Content]]) -> Content | None:
+    async def read_or_claim(self, save: Callable[[int, Ranges], Awaitable[Content]]) -> Content | None:
         """Returns the content, or None if this host should fetch it. In that case `publish` must follow."""
         deadline, pause = time.monotonic() + MAX_WAIT, FIRST_PAUSE
         try:
@@ -73,10 +73,10 @@ class SharedCopy:
             with contextlib.suppress(BucketError):
                 await self._write_claim(until=0)
 
-    async def _read(self, save: Callable[[AsyncIterable[bytes]], Awaitable[Content]]) -> Content | None:
+    async def _read(self, save: Callable[[int, Ranges], Awaitable[Content]]) -> Content | None:
         try:
-            async with self._bucket.reading(CONTENT + self._hex) as stream:
-                return await save(stream.iter_chunked(CHUNK_BYTES)) if stream else None
+            async with self._bucket.reading_in_ranges(CONTENT + self._hex) as found:
+                return await save(*found) if found else None
         except Damaged:
             self._usage.problem("mirror", f"the bucket's copy of sha256:{self._hex} is damaged, and will be replaced")
             self._damaged = True

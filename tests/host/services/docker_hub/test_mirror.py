@@ -114,6 +114,24 @@ async def test_damaged_copies_on_the_disk_and_in_the_bucket_are_replaced(hub, ne
     await until_shared(moto, bucket, image)
 
 
+@pytest.mark.parametrize("shortest_range", [1, 700_000])
+async def test_a_layer_comes_from_the_bucket_in_ranges_and_damage_in_the_last_is_found(
+    hub, new_host, moto, bucket, monkeypatch, shortest_range
+):
+    monkeypatch.setattr("runyard_host.services.bucket.MIN_RANGE_BYTES", shortest_range)
+    image = await hub.push("library/app", "latest")
+    await pull(await new_host())
+    await until_shared(moto, bucket, image)
+    assert await pull(await new_host()) == image
+    assert set(hub.pulls.values()) == {1}
+
+    *_, (digest, layer) = image.items()
+    damaged = layer[:-1] + bytes([layer[-1] ^ 1])
+    moto.client("s3").put_object(Bucket=bucket, Key=CONTENT + digest.removeprefix("sha256:"), Body=damaged)
+    assert (await (await new_host()).get(f"{APP}/blobs/{digest}")).content == layer
+    assert hub.pulls[digest, None] == 2
+
+
 async def test_a_damaged_download_is_neither_served_nor_shared_and_holds_no_other_host_up(
     hub, new_host, moto, bucket, monkeypatch
 ):
