@@ -12,9 +12,10 @@ def test_a_providers_second_host_runs_its_first_job_from_the_template_of_the_fir
     stack = local_stack(SETTINGS, hosts=VmHosts(GHES))
 
     def run_on_a_new_host():
+        earlier = {each.id for each in stack.autoscaling.instances()}  # A killed host stays in its group for a while.
         job = stack.github.queue_job("small", "cat /proc/sys/kernel/random/boot_id")
         assert stack.wait_for(lambda: job.result, PATIENCE) == "succeeded"
-        (instance,) = stack.autoscaling.instances()
+        (instance,) = [each for each in stack.autoscaling.instances() if each.id not in earlier]
         assert not stack.run(stack.store.get(HostSession, instance.id)).may_share_templates
         return instance.id, job.output
 
