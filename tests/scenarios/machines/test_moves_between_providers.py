@@ -149,3 +149,22 @@ async def test_a_second_replacement_is_bought_when_the_first_is_stuck_in_its_boo
 
     await world.until(lambda: len(site.events("moved")) == 2, within=190)
     await succeed(world, jobs, within=1200)
+
+
+@story
+async def test_a_moving_job_does_not_wait_for_the_one_host_that_a_failing_provider_is_trying(world):
+    site = world.install(config(providers=[{"name": "a", "host_vcpus": [2]}]))
+    [moving] = world.queue("small", 3000)
+    await world.until(lambda: running([moving]))
+    [reclaimed] = site.aws.instances()
+    site.hosts_boot = False
+    waiting = world.queue("small", 1)
+    await world.until(lambda: len(site.aws.instances(terminated=True)) == 4, within=1800)
+    assert len(site.events("failing", "provider")) == 2
+    await world.wait(60)
+    site.hosts_boot = True
+
+    site.aws.interrupt(reclaimed.id)
+
+    await world.until(lambda: site.events("moved"), within=190)
+    await succeed(world, [moving, *waiting], within=2400)

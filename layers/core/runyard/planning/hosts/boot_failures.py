@@ -7,6 +7,8 @@ from runyard.records.statuses import GUESTS_FAIL
 
 BOOT_TIMEOUT = 600
 """A host has this many seconds from its launch until it must be ready for work."""
+SLOW_BOOT = 120
+"""A job that is being moved stops counting on a host that has been booting for this many seconds."""
 FIRST_BOOT_PAUSE = 30
 LONGEST_BOOT_PAUSE = 1800
 FIRST_SPOT_PAUSE = 600
@@ -31,6 +33,10 @@ def boot_failure(draft: Draft, view: HostView) -> str | None:
     if view.booting and view.notice != "spot" and view.instance and not view.instance.counted:
         return "it stopped before it was ready; see its console output in EC2"
     return None
+
+
+def boots_slowly(draft: Draft, view: HostView) -> bool:
+    return view.booting and draft.due(view.host.launched_at + SLOW_BOOT)
 
 
 def _change_market(draft: Draft, view: HostView, failure: str) -> None:

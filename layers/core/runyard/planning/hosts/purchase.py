@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 
 from runyard.config import Group, Provider
+from runyard.planning.hosts.boot_failures import boots_slowly
 from runyard.planning.model import names
 from runyard.planning.model.actions import LaunchHosts
 from runyard.planning.model.deadlines import CALL_TIMEOUT
@@ -84,7 +85,8 @@ class Buyer:
         self._limit = draft.config.vcpu_limit(provider)
         self._hosts = len(hosts) + len(promised)
         self._vcpus = sum(view.host.vcpus or 0 for view in hosts) + sum(group.vcpus for group in promised)
-        self._booting = sum(view.booting and view.schedulable for view in hosts) + len(promised)
+        self._booting = [view for view in hosts if view.booting and view.schedulable]
+        self._ordered = len(promised)
         self._staying = sum(not (view.host.draining or view.host.released) for view in hosts) + len(promised)
         self._states = {
             (state.vcpus, state.market): state
@@ -102,17 +104,17 @@ class Buyer:
         detail = f"provider {self._provider.name} is at its limits, and is making room for {scale_set}"
         self._reserved = self._reserved or WaitReason(cause="provider_full", detail=detail)
 
-    def buy(self, charge: Charge, count: int, *, ahead: bool = False) -> Group | WaitReason:
+    def buy(self, charge: Charge, count: int, *, ahead: bool = False, urgent: bool = False) -> Group | WaitReason:
         """Buys one host towards `count` such runners and returns its group, or returns why it cannot.
 
-        `ahead` says that the host is for jobs that are only expected.
+        `ahead` says that the host is for jobs that are only expected, and `urgent` that it is for a job that is moving.
         """
-        choice = self._reserved or self._reason_to_wait() or self.choose(charge, count)
+        choice = self._reserved or self._reason_to_wait(urgent=urgent) or self.choose(charge, count)
         if isinstance(choice, Group):
             self._bought[choice, ahead] += 1
             self._hosts += 1
             self._vcpus += choice.vcpus
-            self._booting += 1
+            self._ordered += 1
             self._staying += 1
         return choice
 
@@ -253,18 +255,23 @@ class Buyer:
         detail = f"provider {self._provider.name} adds a host after {STEP_WAIT // 60} minutes"
         return WaitReason(cause="provider_full", detail=detail)
 
-    def _reason_to_wait(self) -> WaitReason | None:
+    def _reason_to_wait(self, *, urgent: bool) -> WaitReason | None:
         """Returns what holds back the next purchase, whatever its size."""
         draft, status = self._draft, self._status
         if self._provider.type == "token":
             return self._no_room()
-        if (backoff := status.booting) and (not draft.due(backoff.until) or (backoff.failures > 1 and self._booting)):
+        backoff = status.booting
+        if backoff and (not draft.due(backoff.until) or (backoff.failures > 1 and self._awaits_a_boot(urgent=urgent))):
             return self._failed_hosts(backoff)
         if self._provider.scaling == "stepwise" and self._staying:
             waited = max(status.waiting_since or draft.now, status.added_at) + STEP_WAIT
             if self._bought or not draft.due(waited):
                 return self._next_step()
         return None
+
+    def _awaits_a_boot(self, *, urgent: bool) -> bool:
+        """Returns whether a host is on its way. A job that is moving would not last until a slow one is given up."""
+        return self._ordered > 0 or any(not (urgent and boots_slowly(self._draft, view)) for view in self._booting)
 
     def _state(self, group: Group) -> GroupState | None:
         return self._states.get((group.vcpus, group.market))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from runyard.config import Group, Provider
+from runyard.planning.hosts.boot_failures import SLOW_BOOT, boots_slowly
 from runyard.planning.hosts.purchase import Buyer, most_machines
 from runyard.planning.machines.volumes import is_fenced
 from runyard.planning.model.charges import Charges, of_workspace
@@ -20,8 +21,6 @@ STOP_TIMEOUT = 30
 """A runner that is being removed counts as room that will soon be free for this many seconds."""
 NEARLY_BOOTED = 30
 """A job waits for a host that has been booting for this many seconds, rather than crowd another."""
-SLOW_BOOT = 120
-"""A job that is being moved stops counting on a host that has been booting for this many seconds."""
 
 
 @dataclass(slots=True)
@@ -178,15 +177,12 @@ class Pool:
             self.take(slot, charge, is_new=is_new)
             return view
         fitting = (slot for slot in self._slots_among(accepts) if slot.soon.holds(charge))
-        coming = next((slot for slot in fitting if not (urgent and slot.view and self._boots_slowly(slot.view))), None)
-        return self._claim_coming_room(coming, charge, remaining, is_new=is_new)
+        timely = (slot for slot in fitting if not (urgent and slot.view and boots_slowly(self._draft, slot.view)))
+        return self._claim_coming_room(next(timely, None), charge, remaining, is_new=is_new, urgent=urgent)
 
     @property
     def has_slow_boots(self) -> bool:
-        return any(self._boots_slowly(view) for view in self.hosts if not view.host.released)
-
-    def _boots_slowly(self, view: HostView) -> bool:
-        return view.booting and self._draft.due(view.host.launched_at + SLOW_BOOT)
+        return any(boots_slowly(self._draft, view) for view in self.hosts if not view.host.released)
 
     def ready_slots(self, charge: Charge, accepts: Callable[[HostView], bool]) -> list[tuple[Slot, HostView]]:
         """Returns the hosts that `accepts` allows and that have room now, without taking any of it."""
@@ -201,11 +197,11 @@ class Pool:
         ]
 
     def _claim_coming_room(
-        self, slot: Slot | None, charge: Charge, remaining: int, *, is_new: bool = True
+        self, slot: Slot | None, charge: Charge, remaining: int, *, is_new: bool = True, urgent: bool = False
     ) -> WaitReason:
         self.waiting = True
         if not slot:
-            group = self.buyer.buy(charge, remaining)
+            group = self.buyer.buy(charge, remaining, urgent=urgent)
             if isinstance(group, WaitReason):
                 return group
             self.slots.append(slot := Slot(None, NO_ROOM, self.buyer.room_of(group)))
