@@ -112,7 +112,7 @@ async def boot(ami, guest_builds, tmp_path):
     """Takes the disks in bus order: `root`, `store` for instance store, `ebs` for another volume."""
     async with contextlib.AsyncExitStack() as stack:
 
-        async def start(disks, memory="1G", cpu="qemu64", more=(), disk=DISK, masked=_NOT_NEEDED):
+        async def start(disks, memory="1G", cpu="qemu64", more=(), disk=DISK, masked=_NOT_NEEDED, kernel_options=""):
             namespace = stack.enter_context(contextlib.closing(Namespace()))
             with namespace.entered():
                 listener = socket.create_server(("127.0.0.1", PORT))
@@ -123,7 +123,7 @@ async def boot(ami, guest_builds, tmp_path):
             await web.SockSite(server, listener).start()
             options = (
                 "root=LABEL=root rw console=ttyS0 net.ifnames=0 quiet panic=-1 mitigations=off apparmor=0 "
-                "no_timer_check fsck.mode=skip systemd.wants=obey.service "
+                f"no_timer_check fsck.mode=skip systemd.wants=obey.service {kernel_options} "
                 + " ".join(f"systemd.mask={unit}" for unit in masked)
             )
             qemu = await asyncio.create_subprocess_exec(

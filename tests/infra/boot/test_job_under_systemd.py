@@ -21,8 +21,9 @@ pytestmark = [pytest.mark.guest, pytest.mark.full, pytest.mark.timeout(1800)]
 # has AMD's virtualization extensions, and the guest is emulated only once. This machine's own KVM plays no part.
 # Every CPU model that the agent offers has `vme`, which TCG lacks and a 64-bit guest never uses.
 CPU_WITH_SVM = "qemu64,+svm,+npt,+vme,x-force-features=on"
-# The host's clock counts its instructions, so the agent's deadlines hold however busy this machine is.
-COUNTED_TIME = ("-icount", "shift=0")
+# The host is told that its CPU runs at 12 GHz, which slows its clock, so the agent's deadlines hold on a busy machine.
+# QEMU's `-icount` cannot do this. It delivers a nested guest's interrupts twice, which can deadlock its kernel.
+SLOW_CLOCK = "tsc_early_khz=12000000 tsc=reliable"
 OUTSIDE = "10.0.2.2"
 """QEMU's user network takes this address to the loopback of the test's namespace."""
 INIT = b"""#!/bin/sh -e
@@ -95,14 +96,14 @@ async def confined_qemu(host):
 
 
 async def test_a_machine_is_confined_under_systemd_and_outlives_its_agent(boot, real_agent, quick_builds, request):
-    host = await boot("root store store", memory="3G", cpu=CPU_WITH_SVM, more=COUNTED_TIME)
+    host = await boot("root store store", memory="3G", cpu=CPU_WITH_SVM, kernel_options=SLOW_CLOCK)
     with host.namespace.entered():
         github, listener = GitHub(assignment_needs_poll=False).__enter__(), socket.create_server(("127.0.0.1", 0))
     request.addfinalizer(github.__exit__)
     request.addfinalizer(listener.close)
     listener.setblocking(False)
     github.knobs.runner_url = github.url.replace("127.0.0.1", OUTSIDE)
-    github.knobs.clock_tolerance = math.inf  # The host's counted time falls behind this machine's.
+    github.knobs.clock_tolerance = math.inf  # The host's clock falls behind this machine's.
     scale_set = github.add_scale_set("small")
     github.open_session(scale_set, capacity=1)
     shape = Shape(image=quick_builds.image.digest, vcpus=1, memory=512 * MIB, disk=2 * GIB)
