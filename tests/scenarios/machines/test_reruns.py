@@ -2,7 +2,7 @@
 
 import pytest
 
-from runyard.records import LostRun
+from runyard.records import LostRun, Runner, RunnerJob
 from tests.scenarios.stories import config, host_of, own_machine, running, story
 
 RETRYING = {"retry_lost_jobs": True, "on_interruption": "fail"}
@@ -82,6 +82,24 @@ async def test_a_job_is_rerun_if_its_guest_dies_before_the_host_has_said_that_it
     await world.wait(30)
     site.plane.reaches_github, world.step = True, 5
     await world.until(lambda: job.result, within=700)
+
+    assert await repeated(world, site) == [(2, "a", "succeeded")]
+
+
+@story
+async def test_a_lost_job_is_rerun_if_github_names_it_only_after_its_runner_has_been_archived(world):
+    site, job = world.install(config(RETRYING)), queue(world, "a")
+    [machine] = await world.until(lambda: world.machines)
+    site.plane.reaches_github = False
+    site.plane.kill("listen")
+    await world.until(lambda: running([job]))
+    await world.wait(5)
+    site.aws.kill(machine.host)
+    world.step = 5
+    await world.until(lambda: not site.all(RunnerJob) and site.events("lost", "runner"), within=700)
+    await world.until(lambda: job.runner_name not in {each.key for each in site.all(Runner)}, within=2400)
+
+    site.plane.reaches_github = True
 
     assert await repeated(world, site) == [(2, "a", "succeeded")]
 

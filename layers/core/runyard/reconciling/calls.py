@@ -84,7 +84,7 @@ class CallExecutor:
             case a.Notify(_, title, message, attributes):
                 await self.announce(title, message, attributes)
             case a.Archive():
-                await self._archive(call)
+                return await self._archive(call)
             case a.DeleteScaleSet():
                 await self._delete_scale_set(call)
             case a.Disconnect(_, session):
@@ -175,13 +175,13 @@ class CallExecutor:
         if found := await client.find_scale_set(group_id, demand.name, demand.scale_set_id or None):
             await client.delete_scale_set(found.id)
 
-    async def _archive(self, call: a.Archive) -> None:
+    async def _archive(self, call: a.Archive) -> a.Archived | None:
         subject, runner_job = call.subject, call.runner_job
         if isinstance(subject, Runner) and subject.job_at is None and not runner_job:
             if subject.connected_at:  # It held room as a reserve, which its scale set pays for.
                 idle = MachineUsage.of_runner(subject, None, self.clock(), self.config.history)
                 await self.store.update(MachineUsage, idle.key, lambda _: idle)
-            return
+            return None
         key, expires_at = names.job_key(subject.key), self.clock() + self.config.history
 
         def merge(record: JobRecord | None) -> JobRecord:
@@ -193,3 +193,4 @@ class CallExecutor:
         job = await self.store.update(JobRecord, key, merge)
         if job and (usage := MachineUsage.of_job(job, self.config.history)):
             await self.store.update(MachineUsage, usage.key, lambda _: usage)
+        return a.Archived(job) if job else None

@@ -1,7 +1,7 @@
 """Removes runners in three steps: GitHub deregisters one, its host stops it, and its records are archived."""
 
 from runyard.planning.machines import reruns
-from runyard.planning.model.actions import Archive, Busy, Deregister, Failed, Outcome
+from runyard.planning.model.actions import Archive, Archived, Busy, Deregister, Failed, Outcome
 from runyard.planning.model.deadlines import CALL_TIMEOUT
 from runyard.planning.model.draft import Draft
 from runyard.protocol.disks import PUBLISH_DEADLINE
@@ -143,13 +143,13 @@ def note_job(draft: Draft, runner: Runner) -> Runner:
 
 def settle_archive(draft: Draft, call: Archive, outcome: Outcome) -> None:
     """Deletes the live records of a runner and its job, now that the history has them."""
-    if outcome is not None:
+    if isinstance(outcome, Failed):
         return
     runner, job = call.subject, call.runner_job.job if call.runner_job else None
     draft.delete(call.runner_job)
+    # GitHub may name a lost runner's job only after the runner's record is gone, so the history says what was lost.
+    if isinstance(outcome, Archived) and outcome.record.removal and outcome.record.removal.reason in LOST:
+        reruns.note_loss(draft, outcome.record)
     if isinstance(runner, Runner) and runner.removal:
-        reason = runner.removal.reason
-        if job and reason in LOST:
-            reruns.note_loss(draft, runner, job)
-        reasons = [] if runner.announced == reason else [gone_event(draft, runner, job)]
+        reasons = [] if runner.announced == runner.removal.reason else [gone_event(draft, runner, job)]
         draft.delete(draft.get(Runner, runner.key), *reasons)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from runyard.config import Config, ScaleSet
 from runyard.planning.model.actions import Outcome, Rerun, RerunDecision
 from runyard.planning.model.draft import Draft
-from runyard.records import Job, LostRun, Runner
+from runyard.records import Job, JobRecord, LostRun
 
 CHECK_INTERVAL = 60
 CHECKS_PER_INTERVAL = 20
@@ -58,16 +58,17 @@ def new_lost_run(scale_set: ScaleSet, job: Job) -> LostRun:
     return LostRun(key=key, set_key=scale_set.key, repository=job.repository, run_id=job.run_id, runners={}, check_at=0)
 
 
-def note_loss(draft: Draft, runner: Runner, job: Job) -> None:
+def note_loss(draft: Draft, record: JobRecord) -> None:
     """Adds a lost job to its run's record, if its scale set re-runs lost jobs."""
-    scale_set = draft.config.sets_by_key.get(runner.set_key)
-    if not (scale_set and scale_set.retry_lost_jobs and runner.removal):
+    scale_set, job, removal = draft.config.sets_by_key.get(record.set_key), record.job, record.removal
+    if not (scale_set and scale_set.retry_lost_jobs and job and removal):
         return
     # Runyard itself cancels a job only when its host is going. Any other cancellation is a person's or a workflow's.
-    if job.result != "succeeded" and (job.result != "canceled" or runner.removal.reason == "host_lost"):
+    if job.result != "succeeded" and (job.result != "canceled" or removal.reason == "host_lost"):
         blank = new_lost_run(scale_set, job)
         run = draft.get(LostRun, blank.key) or blank
-        draft.save(run.but(runners=run.runners | {runner.key: runner.removal.at}, check_at=draft.now + CHECK_INTERVAL))
+        if record.runner not in run.runners:
+            draft.save(run.but(runners=run.runners | {record.runner: removal.at}, check_at=draft.now + CHECK_INTERVAL))
 
 
 def check_runs(draft: Draft) -> None:

@@ -10,6 +10,7 @@ from runyard.records import (
     Event,
     Host,
     HostSession,
+    JobRecord,
     Launch,
     LostRun,
     ProviderStatus,
@@ -267,5 +268,14 @@ class RerunDecision:
     """This says whether the decision rests on something missing from GitHub's answer, which one read cannot prove."""
 
 
-Outcome = RerunDecision | Failed | Registered | ScaleSetCreated | Busy | Undelivered | Listed | Launched | None
+@dataclass(frozen=True)
+class Archived:
+    """Holds the job's history, which still says how its runner ended after the runner's own record is gone."""
+
+    record: JobRecord
+
+
+Outcome = (
+    Archived | Busy | Failed | Launched | Listed | Registered | RerunDecision | ScaleSetCreated | Undelivered | None
+)
 """An outcome of None means that the call succeeded and has nothing to report."""
