@@ -79,7 +79,8 @@ def test_with_spot_refused_jobs_run_on_demand(local_stack):
 
 
 def test_cancelled_jobs_leave_nothing_whether_they_were_running_or_their_hosts_booting(local_stack):
-    stack = local_stack(SETTINGS)
+    # The local stack's hosts have no swap, and without it a host of 2 vCPUs cannot hold a default runner.
+    stack = local_stack(SETTINGS | {"providers": [SETTINGS["providers"][0] | {"host_vcpus": [4, 8, 16]}]})
     running = queue_at_once(stack, 2, "sleep 900")
     stack.wait_for(lambda: all(job.state == "running" for job in running))
     stack.autoscaling.knobs.launch_delay = 20
