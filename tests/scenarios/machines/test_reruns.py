@@ -3,7 +3,8 @@
 import pytest
 
 from runyard.records import LostRun, Runner, RunnerJob
-from tests.scenarios.stories import config, host_of, own_machine, running, story
+from runyard_local.world.host.runners import FAILS
+from tests.scenarios.stories import config, host_of, idle, own_machine, running, story
 
 RETRYING = {"retry_lost_jobs": True, "on_interruption": "fail"}
 
@@ -102,6 +103,62 @@ async def test_a_lost_job_is_rerun_if_github_names_it_only_after_its_runner_has_
     site.plane.reaches_github = True
 
     assert await repeated(world, site) == [(2, "a", "succeeded")]
+
+
+@pytest.mark.parametrize("dies", ["guest", "guest before it prints", "guest unheard", "host"])
+@story
+async def test_a_job_is_rerun_if_it_is_lost_on_a_runner_that_github_had_let_go_as_idle(world, dies):
+    world.github.knobs.busy_runners_look_idle = True
+    site = world.install(config(RETRYING | {"min_runners": 1}))
+    [machine] = await world.until(lambda: idle(world) and world.machines)
+    await world.wait(5)
+    host, jobs = site.hosts[machine.host], []
+
+    def give_a_job():
+        jobs.append(queue(world, "a"))
+        world.github.tick()
+        if dies == "guest before it prints":
+            machine.crash()
+
+    world.github.before_next("remove_runner", give_a_job)
+    site.deploy(config(RETRYING))
+    await world.wait(20)
+    assert jobs[0].runner.removed_by == "client"
+    if dies == "host":
+        site.aws.kill(host.id)
+    else:
+        report = site.plane.sockets.on_message
+        if dies == "guest unheard":
+            site.plane.sockets.on_message = lambda key, text: None
+        machine.crash()
+        site.build_image()  # This has the host sent new orders.
+        await world.wait(300)
+        site.plane.sockets.on_message = report
+    world.step = 5
+    await world.until(lambda: jobs[0].result, within=700)
+
+    assert await repeated(world, site) == [(2, "a", "succeeded")]
+
+
+@story
+async def test_a_job_that_failed_by_itself_is_not_rerun_although_the_first_record_of_its_exit_is_not_stored(world):
+    site = world.install(config(RETRYING))
+    job = world.github.queue_job("small", f"sleep 20{FAILS}", name="a", run_id=7)
+    await world.until(lambda: running([job]))
+    put, refused = site.plane.table.put, []
+
+    async def refuse_the_exit_once(record):
+        if isinstance(record, Runner) and record.state == "exited" and not refused:
+            refused.append(record)
+            raise TimeoutError
+        return await put(record)
+
+    site.plane.table.put = refuse_the_exit_once
+    await world.until(lambda: job.result)
+
+    assert await repeated(world, site) == []
+    assert refused
+    assert not site.events("lost", "runner")
 
 
 @story

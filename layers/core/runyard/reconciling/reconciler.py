@@ -12,7 +12,7 @@ from runyard.planning.model import actions as a
 from runyard.planning.unreadable import plan_around_unreadable
 from runyard.reconciling.calls import CallExecutor
 from runyard.reconciling.pass_cache import STARTING_AGE, PassCache
-from runyard.records import Demand, Event, LastPass, Record, RunnerJob, Volume
+from runyard.records import Demand, Event, Host, LastPass, Record, Runner, RunnerJob, Volume, WorkspaceStatus
 from runyard.store import Conflict, Store
 
 WORK_TIME = 10.0
@@ -36,6 +36,16 @@ async def read_state(store: Store) -> State:
     if any(runner_job.at > heard_at.get(runner_job.set_key, runner_job.at) for runner_job in state.all(RunnerJob)):
         return State(chain(await store.partition("control"), rest))
     return state
+
+
+def _hosts_of(state: State, keys: Iterable[tuple[type[Record], str]]) -> set[tuple[type[Record], str]]:
+    """Returns the hosts of the machines among these records.
+
+    A host forgets how a machine ended as soon as its orders leave that machine out. So it must hear nothing from a
+    plan whose change to one of its machines was not stored.
+    """
+    records = (state.get(kind, key) for kind, key in keys)
+    return {(Host, each.on.host) for each in records if isinstance(each, Runner | WorkspaceStatus) and each.on}
 
 
 @dataclass(frozen=True)
@@ -113,7 +123,8 @@ class Reconciler:
                 if isinstance(call, _URGENT) or self.executor.clock() < until:
                     outcomes.append((call, await self.executor.make(call)))
 
-        calls = [call for call in step.calls if (type(call.subject), call.subject.key) not in unwritten]
+        held_back = unwritten.keys() | _hosts_of(state, unwritten)
+        calls = [call for call in step.calls if (type(call.subject), call.subject.key) not in held_back]
         await asyncio.gather(*map(make, sorted(calls, key=lambda call: not isinstance(call, _URGENT))))
         settled = settle(self.executor.config, state, outcomes, self.executor.clock())
         unwritten |= await self._write(settled.writes, state, events)

@@ -104,12 +104,14 @@ class Invariants:
 
     def outlived(self, machine: FakeMachine) -> bool:
         """Returns whether the machine lasted from its order until `max_age`, as ordered or as deployed since."""
-        end, ages = machine.ended_at or self._environment.clock(), [machine.spec.max_age]
+        end, lives = machine.ended_at or self._environment.clock(), [(machine.made_at, machine.spec.max_age)]
         if machine.runner:
+            # A moved job's order says what is left of its time, but a deployed age counts from its first machine.
+            born_at = next(each.made_at for each in self._environment.started if each.name == machine.name)
             for each in self._installations:
                 key = each, machine.runner.scale_set.name, "age"
-                ages += self._in_force(key, end - _ORDER_DELAY, end + self._step())
-        return any(age and end >= machine.made_at + age - _ORDER_DELAY for age in ages)
+                lives += [(born_at, age) for age in self._in_force(key, end - _ORDER_DELAY, end + self._step())]
+        return any(age and end >= start + age - _ORDER_DELAY for start, age in lives)
 
     def _is_excused(self, name: str, host: str) -> bool:
         instances = (each.aws.model.instances.get(host) for each in self._installations)

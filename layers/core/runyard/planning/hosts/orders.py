@@ -9,6 +9,7 @@ from runyard.planning.model.draft import Draft
 from runyard.planning.model.host_view import HostView
 from runyard.planning.model.runner_templates import RunnerTemplates, fingerprint
 from runyard.protocol.messages import HostStatus, Orders, Setup
+from runyard.records import Runner
 
 REPEAT_AFTER = 15
 
@@ -60,7 +61,7 @@ def _orders(draft: Draft, view: HostView, setup: Setup, setup_id: str) -> dict[s
     runners, workspaces = view.runners, view.workspaces
     kill = {runner.key for runner in runners if runner.removal and runner.removal.force}
     kill.update(name for name, report in view.machines.items() if is_fenced(draft, view.key, name, report))
-    keep = {runner.key for runner in runners if not runner.deregistered} | {workspace.key for workspace in workspaces}
+    keep = {runner.key for runner in runners if _must_be_kept(runner, view)} | {each.key for each in workspaces}
     return {
         "serial": draft.serial,
         "setup": setup,
@@ -75,6 +76,15 @@ def _orders(draft: Draft, view: HostView, setup: Setup, setup_id: str) -> dict[s
         "no_room": view.decisions.no_room,
         "measure": view.decisions.to_measure and not (view.status and view.status.timings),
     }
+
+
+def _must_be_kept(runner: Runner, view: HostView) -> bool:
+    """Returns whether the orders list the runner. A host stops an idle one that they omit, and forgets an ended one.
+
+    GitHub has been seen to deregister a busy runner. If the host forgot it, nothing would say how its job ended.
+    """
+    report = view.machines.get(runner.key)
+    return not runner.deregistered or view.silent or (report is not None and report.had_job)
 
 
 def _differences(status: HostStatus, orders: dict[str, Any]) -> list[object]:

@@ -43,7 +43,9 @@ def follow_reports(draft: Draft, hosts: dict[str, HostView]) -> None:
             follow_move(draft, runner, volume, view, report)
             continue
         if view is None or view.lost:
-            mark_exited(draft, remove(draft, runner, "host_lost", f"its host, {runner.on.host}, is gone"))
+            has_job = runner.job_at is not None or draft.get(RunnerJob, runner.key) is not None
+            explain = _correct_removal if has_job and _was_taken_for_idle(runner) else remove
+            mark_exited(draft, explain(draft, runner, "host_lost", f"its host, {runner.on.host}, is gone"))
             continue
         working = report and report.state == runner.state == "busy" and runner.job_at and runner.connected_at
         if working and not view.silent:
@@ -86,6 +88,11 @@ def _compare_with_github(draft: Draft, runner: Runner) -> None:
 def _correct_removal(draft: Draft, runner: Runner, reason: RemovalReason, detail: str) -> Runner:
     assert runner.removal
     return draft.change(runner, removal=runner.removal.but(reason=reason, detail=detail))
+
+
+def _was_taken_for_idle(runner: Runner) -> bool:
+    """Returns whether the runner is being removed as an idle one. GitHub may have given it a job all the same."""
+    return runner.removal is not None and runner.removal.yields_to_a_job
 
 
 def _is_gone(draft: Draft, runner: Runner, view: HostView, report: MachineReport | None) -> bool:
@@ -156,6 +163,8 @@ def _explain_exit(draft: Draft, runner: Runner, report: MachineReport, view: Hos
         # When GitHub fails a job under its runner, that news comes first and has already started a removal.
         explain = _correct_removal if runner.removal else remove
         return explain(draft, runner, "ended", f"its job was lost: {report.detail}")
+    if runner.job_at and _was_taken_for_idle(runner):
+        runner = draft.change(runner, removal=None)
     if runner.removal:
         return runner
     if report.ending in _NOT_START_FAILURES:
