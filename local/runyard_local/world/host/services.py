@@ -86,12 +86,16 @@ class HostServices:
             self.agent.crashed.set()
 
     def damage_files(self, *, lose: bool) -> None:
-        """Changes the first byte of each of the host's cached files, or evicts them all."""
+        """Changes the first byte of each of the host's cached files, or evicts them all.
+
+        A reader that has a file open keeps the old bytes, as it would keep those that it checked in the page cache.
+        """
         for path in (self._directory / FILES).iterdir() if self._directory else ():
             self._environment.counts[f"cache: file on a host {'evicted' if lose else 'damaged'}"] += 1
             if lose and not path.name.startswith("draft"):
                 path.unlink()
             elif content := path.read_bytes():
+                path.unlink()
                 path.write_bytes(bytes([(content[0] + 1) % 256]) + content[1:])
 
     def connector(self, address: str) -> PipeConnector:
