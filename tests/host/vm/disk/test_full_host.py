@@ -148,8 +148,9 @@ async def test_a_guest_waits_while_the_disk_is_full_and_is_then_offered_for_a_mo
 
 
 async def test_a_boot_that_finds_the_disk_full_fails_at_once_and_says_so(host):
+    # No set-up names the image or its template, so eviction would remove the first as it fills, or make room.
+    host.driver._evicting.cancel()
     await (await host.driver._artifacts.image(host.rig.shape.image)).blocks.fill()
-    host.driver._evicting.cancel()  # Removing the other template would make room.
     leave_free(host, MIB)
 
     with pytest.raises(StartFailed, match="the host's disk is full"):
