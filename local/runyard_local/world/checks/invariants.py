@@ -113,6 +113,10 @@ class Invariants:
                 lives += [(born_at, age) for age in self._in_force(key, end - _ORDER_DELAY, end + self._step())]
         return any(age and end >= start + age - _ORDER_DELAY for start, age in lives)
 
+    def expired(self) -> set[str]:
+        """Returns the names of the machines that have lasted until `max_age`."""
+        return {each.name for each in self._environment.started if self.outlived(each)}
+
     def _is_excused(self, name: str, host: str) -> bool:
         instances = (each.aws.model.instances.get(host) for each in self._installations)
         revoked = any(host in each.revoked for each in self._installations)

@@ -71,7 +71,7 @@ async def crowd(world: World, site: Installation) -> None:
     await world.until(lambda: all(job.result for job in jobs), RECOVERY)
     environment.counts["sharing: crowd turned heavy"] += 1
     # An idle runner from before the trial may take a job, and its host still ends it at the `max_age` of that time.
-    expired = {each.name for each in environment.started if world.invariants.outlived(each)}
+    expired = world.invariants.expired()
     for job in jobs:
         if job.result != "succeeded" and job.runner_name not in expired:
             raise Violation(f"sharing has killed {job.name}, which {job.result}: {job.reason}")

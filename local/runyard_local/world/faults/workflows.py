@@ -91,7 +91,7 @@ class Workflows:
             raise Violation(f"{what} was lost, and never re-run")
 
     def _nothing_forbids_a_rerun(self, run: list[Job]) -> bool:
-        expired = {each.name for each in self._world.environment.started if self._world.invariants.outlived(each)}
+        expired = self._world.invariants.expired()
         return (
             run[0].workflow != _USUAL_WORKFLOW
             and not self._settings.has_standby  # The installation that lost the job may no longer hear from GitHub.
